@@ -1,0 +1,107 @@
+// The boundary between an operator's emitted unit and the host that runs it.
+//
+// A unit holds an operator's signature, shape function and kernels, and includes no TensorFlow or
+// Python header, so it compiles in a fraction of a second. A host (the OpKernel or the Python
+// runner) supplies memory, threads and a stream. Only plain C types cross this line.
+#ifndef OVL_ABI_H_
+#define OVL_ABI_H_
+
+#include <stdint.h>
+
+extern "C" {
+
+enum { kOvlAbiVersion = 1 };
+
+// In the order of ovl_tf.ir.types.DType.
+enum OvlDType : int32_t {
+  kOvlBool,
+  kOvlInt8,
+  kOvlInt16,
+  kOvlInt32,
+  kOvlInt64,
+  kOvlUint8,
+  kOvlUint16,
+  kOvlUint32,
+  kOvlUint64,
+  kOvlFloat16,
+  kOvlBfloat16,
+  kOvlFloat32,
+  kOvlFloat64,
+};
+
+enum : int64_t {
+  kOvlUnknownSize = -1,
+  // Bounds proofs assume that no dimension of an input is larger.
+  kOvlMaxSize = int64_t{1} << 48,
+};
+
+struct OvlTensorType {
+  OvlDType dtype;
+  int32_t rank;
+  const int64_t* shape;  // kOvlUnknownSize where one unit serves every size
+};
+
+// Dense, row-major and aligned to its element type. `data` may be null if there are no elements.
+struct OvlTensor {
+  const void* data;
+  const int64_t* shape;
+};
+
+// Values of OvlFailure::site that name no place in the operator.
+enum : int32_t {
+  kOvlOutOfMemory = -1,   // an allocation was refused; `first` is its size in bytes, if known
+  kOvlSizeOverflow = -2,  // arithmetic on the dimensions does not fit in 64 bits
+};
+
+// Why an op stopped. A unit holds no text: `site` indexes messages that travel beside it, in which
+// the host replaces $first, $second, $shapes (those of the inputs) and $$.
+struct OvlFailure {
+  int32_t site;
+  int64_t first;
+  int64_t second;
+};
+
+struct OvlHost {
+  void* context;  // the first argument of every function below
+
+  // Each output is made once, by one of these two, on the thread that called `run`. The memory is
+  // not initialised. Both return false on failure.
+  bool (*allocate_output)(void* context, int32_t output, const int64_t* shape, void** data);
+  bool (*alias_output)(void* context, int32_t output, const int64_t* shape, int32_t input);
+
+  // Scratch memory, aligned to 64 bytes, or null. Callable from any task. `bytes` is positive.
+  void* (*allocate)(void* context, int64_t bytes);
+  void (*release)(void* context, void* memory);
+
+  // Calls body(closure, task) for each task in [0, tasks) on up to `threads` threads, the caller's
+  // among them, and returns when all have finished. Tasks start in order and never wait on another.
+  void (*parallel_for)(void* context, int64_t tasks, void (*body)(void* closure, int64_t task),
+                       void* closure);
+  int32_t threads;
+
+  void* stream;  // where device work is queued; null on the CPU
+};
+
+struct OvlOp {
+  int32_t abi_version;
+  int32_t input_count;
+  int32_t output_count;
+  const OvlTensorType* inputs;
+  const OvlTensorType* outputs;
+
+  // Both functions trust the host to have matched the inputs against `inputs` and kOvlMaxSize, and
+  // fill `failure` when they return false.
+
+  // Sizes that are not known yet are kOvlUnknownSize, coming in and going out.
+  bool (*infer_shapes)(const int64_t* const* input_shapes, int64_t* const* output_shapes,
+                       OvlFailure* failure);
+  // Makes the outputs, then runs the kernels in order.
+  bool (*run)(const OvlHost* host, const OvlTensor* inputs, OvlFailure* failure);
+};
+
+// The one symbol that a cached unit exports, under the name `ovl_op`.
+typedef const OvlOp* (*OvlEntryPoint)();
+
+}  // extern "C"
+
+#endif  // OVL_ABI_H_
