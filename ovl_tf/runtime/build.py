@@ -1,0 +1,90 @@
+"""C++ source to cached shared libraries."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovl_tf.runtime import cache, cpu, sources
+from ovl_tf.runtime.toolchain import Compiler, ToolchainError, find_compiler
+
+_LIBRARY_FLAGS = ("-std=c++17", "-fvisibility=hidden", "-fPIC", "-shared", "-pipe")
+_UNIT_FLAGS = (
+    "-O2",
+    "-fwrapv",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-lm",
+)
+
+
+def build_unit(source: str, description: str) -> Path:
+    """The cached library for one emitted unit. `description` completes "building ..."."""
+    flags = [cpu.instruction_set().flag, *_UNIT_FLAGS]
+    return cache.find_or_build(shared_library("unit", source, description, flags))
+
+
+def shared_library(
+    kind: str,
+    source: str,
+    description: str,
+    flags: Sequence[str],
+    *,
+    header_folders: Sequence[str] = (),
+    versions: Sequence[str] = (),
+    loaded_libraries: Sequence[str] = (),
+) -> cache.Artefact:
+    """The recipe for a library of one translation unit, which may include files from cc/.
+
+    `versions` identifies what is in `header_folders`, so that environments with the same packages
+    share an entry. `loaded_libraries` are the sonames of libraries that this one calls and that
+    the process will have loaded before it.
+    """
+    compiler = find_compiler()
+    flags = [*_LIBRARY_FLAGS, *flags]
+
+    def make(library: Path) -> None:
+        source_file = library.with_suffix(".cc")
+        source_file.write_text(source, encoding="utf-8")
+        stubs = _link_stubs(compiler, loaded_libraries, library.parent, description)
+        includes = [f"-I{folder}" for folder in (sources.cc_directory(), *header_folders)]
+        arguments = [source_file.name, *includes, *flags]
+        if stubs:
+            arguments += ["-Wl,--no-as-needed", *(stub.name for stub in stubs)]
+        compiler.run([*arguments, "-o", library.name], library.parent, description)
+        for stub in stubs:
+            stub.unlink()
+        if not library.is_file():
+            raise ToolchainError(
+                f"{compiler} wrote no library for {description}. Set CXX to a C++17 compiler."
+            )
+
+    key = [
+        source,
+        *(part for file in sources.included_files(source).items() for part in file),
+        *flags,
+        *versions,
+        *loaded_libraries,
+        *compiler.identity(),
+        *cpu.this_cpu().identity(),
+        _libc_version(),
+    ]
+    return cache.Artefact(kind, f"{kind}.so", key, description, make)
+
+
+def _link_stubs(
+    compiler: Compiler, sonames: Sequence[str], folder: Path, description: str
+) -> list[Path]:
+    """Empty libraries with these sonames. Linking against TensorFlow's own takes half a minute."""
+    for soname in sonames:
+        arguments = ["-shared", "-x", "c++", os.devnull, f"-Wl,-soname,{soname}", "-o", soname]
+        compiler.run(arguments, folder, description)
+    return [folder / soname for soname in sonames]
+
+
+def _libc_version() -> str:
+    try:
+        return os.confstr("CS_GNU_LIBC_VERSION") or "unknown"
+    except (OSError, ValueError):
+        return "unknown"

@@ -1,0 +1,112 @@
+"""Running a built unit on NumPy arrays, through the pybind11 extension in cc/runner."""
+
+import dataclasses
+import functools
+import importlib.machinery
+import importlib.util
+import operator
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+import pybind11
+
+from ovl_tf.runtime import build, cache, cpu, sources
+from ovl_tf.runtime.toolchain import ToolchainError
+
+Array = npt.NDArray[Any]
+
+# In the order of OvlDType.
+_DTYPES = tuple(
+    np.dtype(scalar)
+    for scalar in (
+        *(np.bool_, np.int8, np.int16, np.int32, np.int64),
+        *(np.uint8, np.uint16, np.uint32, np.uint64),
+        *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64),
+    )
+)
+
+
+class UnitFailure(Exception):
+    """A unit stopped at one of its numbered checks."""
+
+    def __init__(self, site: int, first: int, second: int) -> None:
+        super().__init__(site, first, second)
+        self.site = site
+        self.first = first
+        self.second = second
+
+    def __str__(self) -> str:
+        return f"check {self.site} failed with the values {self.first} and {self.second}"
+
+
+class Unit:
+    """A loaded unit. Any number of threads may run it at once."""
+
+    def __init__(self, library: Path) -> None:
+        self._op = _extension().load(os.fsencode(library.absolute()))
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """The outputs, none of which shares memory with an input."""
+        return self._call(inputs, timed_runs=0)[0]
+
+    def time(
+        self, inputs: Sequence[Array], iterations: int
+    ) -> tuple[list[Array], npt.NDArray[np.float64]]:
+        """The outputs, and the milliseconds of each iteration after one untimed run."""
+        if operator.index(iterations) < 1:
+            raise ValueError(f"the number of iterations must be at least 1, not {iterations}")
+        return self._call(inputs, timed_runs=iterations)
+
+    def _call(
+        self, inputs: Sequence[Array], timed_runs: int
+    ) -> tuple[list[Array], npt.NDArray[np.float64]]:
+        milliseconds = np.empty(timed_runs, np.float64)
+        outputs = _extension().run(
+            self._op, tuple(inputs), _DTYPES, cpu.thread_count(), milliseconds, UnitFailure
+        )
+        return outputs, milliseconds
+
+
+def runner_artefact() -> cache.Artefact:
+    """The recipe for the extension, for this Python."""
+    headers = [sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
+    library = build.shared_library(
+        "runner",
+        (sources.cc_directory() / "runner" / "module.cc").read_text(encoding="utf-8"),
+        "the NumPy runner",
+        ["-O1", "-DNDEBUG", "-pthread", "-ldl"],
+        versions=[sys.version, str(sysconfig.get_config_var("SOABI")), pybind11.__version__],
+        header_folders=[*headers, pybind11.get_include()],
+    )
+
+    def make(path: Path) -> None:
+        if not Path(headers[0], "Python.h").is_file():
+            raise ToolchainError(
+                f"Python.h is missing from {headers[0]}. Install Python's headers (on Debian or "
+                f"Ubuntu: apt install python{sysconfig.get_python_version()}-dev)."
+            )
+        library.make(path)
+
+    return dataclasses.replace(library, make=make)
+
+
+def build_runner() -> Path:
+    return cache.find_or_build(runner_artefact())
+
+
+@functools.cache
+def _extension() -> ModuleType:
+    path = str(build_runner())
+    loader = importlib.machinery.ExtensionFileLoader("_ovl_runner", path)
+    spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=path)
+    module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
