@@ -1,0 +1,81 @@
+"""Building the OpKernel library in cc/tensorflow_host, and registering units through it."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+from typing import Protocol
+
+import tensorflow as tf
+
+from ovl_tf.runtime import build, cache, sources
+from ovl_tf.runtime.toolchain import ToolchainError
+
+_MESSAGE_CAPACITY = 4096
+
+
+class OpDef(Protocol):
+    """TensorFlow's OpDef message, whose class is not in its public API."""
+
+    name: str
+
+    def SerializeToString(self) -> bytes: ...
+
+
+def host_artefact() -> cache.Artefact:
+    """The recipe for the host library, for this TensorFlow."""
+    flags = [flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")]
+    link_flags = tf.sysconfig.get_link_flags()
+    return build.shared_library(
+        "tensorflow_host",
+        (sources.cc_directory() / "tensorflow_host" / "registration.cc").read_text("utf-8"),
+        f"the op host for TensorFlow {tf.__version__}",
+        # TensorFlow is built with NDEBUG, which changes the layout of some of its classes.
+        [*flags, "-O1", "-DNDEBUG", "-w", "-pthread", "-ldl"],
+        header_folders=[tf.sysconfig.get_include()],
+        versions=[
+            tf.__version__,
+            tf.version.GIT_VERSION,
+            tf.version.COMPILER_VERSION,
+            repr(tf.sysconfig.get_build_info()),
+        ],
+        loaded_libraries=[flag[3:] for flag in link_flags if flag.startswith("-l:")],
+    )
+
+
+def build_host() -> Path:
+    return cache.find_or_build(host_artefact())
+
+
+def register_op(op_def: OpDef, library: Path) -> None:
+    """Makes the unit in `library` the CPU kernel and shape function of a new op.
+
+    An op of that name and signature may exist already. If it came from an exported library it gains
+    this kernel, and if it came from here it stays as it is. Raises ValueError for a definition that
+    is illegal, clashes or does not fit the unit, and OSError if the library cannot be loaded.
+    """
+    definition = op_def.SerializeToString()
+    message = ctypes.create_string_buffer(_MESSAGE_CAPACITY)
+    code = _host().ovl_register_op(
+        definition,
+        ctypes.c_size_t(len(definition)),
+        os.fsencode(library.absolute()),
+        message,
+        ctypes.c_size_t(len(message)),
+    )
+    if code != tf.errors.OK:
+        error = OSError if code == tf.errors.NOT_FOUND else ValueError
+        reason = message.value.decode(errors="replace")
+        raise error(f"cannot register the op {op_def.name!r}: {reason}")
+
+
+@functools.cache
+def _host() -> ctypes.CDLL:
+    path = build_host()
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise ToolchainError(
+            f"The op host built for TensorFlow {tf.__version__} does not load: {error}. "
+            "Set CXX to a compiler that uses the same C++ library as TensorFlow, such as g++."
+        ) from None
