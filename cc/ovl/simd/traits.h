@@ -42,6 +42,8 @@ template <class A>
 constexpr bool kSame<A, A> = true;
 
 template <class T>
+constexpr bool kIsClass = __is_class(T);
+template <class T>
 constexpr bool kIsBool = kSame<T, bool>;
 template <class T>
 constexpr bool kIsFloat = kSame<T, float> || kSame<T, double>;
@@ -91,7 +93,7 @@ struct EnableIf<true, T> {
 
 // A return type that takes a scalar function out of overload resolution for vectors and masks.
 template <class T, class Result = T>
-using IfScalar = typename EnableIf<!__is_class(T), Result>::Type;
+using IfScalar = typename EnableIf<!kIsClass<T>, Result>::Type;
 
 // For a storage type: what it computes as, and the number type that holds its bits in memory.
 template <class S>
