@@ -43,7 +43,8 @@ class ReleasedGil {
 
 [[noreturn]] void Raise(py::handle type, const std::string& message) {
   // The message may hold a path, which need not be UTF-8.
-  py::set_error(type, py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(message.c_str())));
+  const auto text = py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(message.c_str()));
+  py::set_error(type, text);
   throw py::error_already_set();
 }
 

@@ -107,6 +107,10 @@ absl::Status Register(const std::string& serialized_definition, const std::strin
   if (!definition.ParseFromString(serialized_definition)) {
     return absl::InvalidArgumentError("its definition is not an OpDef");
   }
+  // ValidateOpDef lets any text follow an underscore.
+  if (definition.name()[0] == '_') {
+    return absl::InvalidArgumentError("names that start with an underscore are TensorFlow's own");
+  }
   TF_RETURN_IF_ERROR(::tensorflow::ValidateOpDef(definition));
   std::string error;
   const OvlOp* op = LoadUnit(library, &error);
@@ -133,9 +137,11 @@ absl::Status Register(const std::string& serialized_definition, const std::strin
 }  // namespace ovl::tf
 
 // Returns an absl::StatusCode, and writes its message to `message`.
-extern "C" __attribute__((visibility("default"))) int ovl_register_op(
-    const char* definition, size_t definition_size, const char* library, char* message,
-    size_t message_capacity) {
+extern "C" __attribute__((visibility("default"))) int ovl_register_op(const char* definition,
+                                                                      size_t definition_size,
+                                                                      const char* library,
+                                                                      char* message,
+                                                                      size_t message_capacity) {
   const absl::Status status = ovl::tf::Register(std::string(definition, definition_size), library);
   std::snprintf(message, message_capacity, "%s", std::string(status.message()).c_str());
   return static_cast<int>(status.code());

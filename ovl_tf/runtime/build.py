@@ -21,8 +21,11 @@ _UNIT_FLAGS = (
 
 def build_unit(source: str, description: str) -> Path:
     """The cached library for one emitted unit. `description` completes "building ..."."""
-    flags = [cpu.instruction_set().flag, *_UNIT_FLAGS]
-    return cache.find_or_build(shared_library("unit", source, description, flags))
+    return cache.find_or_build(unit_artefact(source, description))
+
+
+def unit_artefact(source: str, description: str) -> cache.Artefact:
+    return shared_library("unit", source, description, [cpu.instruction_set().flag, *_UNIT_FLAGS])
 
 
 def shared_library(

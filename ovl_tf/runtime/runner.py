@@ -13,25 +13,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 import pybind11
 
-from ovl_tf.runtime import build, cache, cpu, sources
+from ovl_tf.ir.types import ALL_DTYPES
+from ovl_tf.runtime import build, cache, cpu
 from ovl_tf.runtime.toolchain import ToolchainError
 
 Array = npt.NDArray[Any]
 
-# In the order of OvlDType.
-_DTYPES = tuple(
-    np.dtype(scalar)
-    for scalar in (
-        *(np.bool_, np.int8, np.int16, np.int32, np.int64),
-        *(np.uint8, np.uint16, np.uint32, np.uint64),
-        *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64),
-    )
-)
+_DTYPES = tuple(each.dtype for each in ALL_DTYPES)  # indexed by OvlDType
 
 
 class UnitFailure(Exception):
@@ -80,7 +72,7 @@ def runner_artefact() -> cache.Artefact:
     headers = [sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
     library = build.shared_library(
         "runner",
-        (sources.cc_directory() / "runner" / "module.cc").read_text(encoding="utf-8"),
+        '#include "runner/module.cc"\n',
         "the NumPy runner",
         ["-O1", "-DNDEBUG", "-pthread", "-ldl"],
         versions=[sys.version, str(sysconfig.get_config_var("SOABI")), pybind11.__version__],
@@ -88,14 +80,19 @@ def runner_artefact() -> cache.Artefact:
     )
 
     def make(path: Path) -> None:
-        if not Path(headers[0], "Python.h").is_file():
-            raise ToolchainError(
-                f"Python.h is missing from {headers[0]}. Install Python's headers (on Debian or "
-                f"Ubuntu: apt install python{sysconfig.get_python_version()}-dev)."
-            )
+        require_python_headers()
         library.make(path)
 
     return dataclasses.replace(library, make=make)
+
+
+def require_python_headers() -> None:
+    folder = sysconfig.get_path("include")
+    if not Path(folder, "Python.h").is_file():
+        raise ToolchainError(
+            f"Python.h is missing from {folder}. Install Python's headers (on Debian or Ubuntu: "
+            f"apt install python{sysconfig.get_python_version()}-dev)."
+        )
 
 
 def build_runner() -> Path:

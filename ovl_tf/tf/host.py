@@ -8,7 +8,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from ovl_tf.runtime import build, cache, sources
+from ovl_tf.runtime import build, cache
 from ovl_tf.runtime.toolchain import ToolchainError
 
 _MESSAGE_CAPACITY = 4096
@@ -22,14 +22,14 @@ class OpDef(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-def host_artefact() -> cache.Artefact:
-    """The recipe for the host library, for this TensorFlow."""
+def tensorflow_library(kind: str, source: str, description: str) -> cache.Artefact:
+    """The recipe for a library that uses the installed TensorFlow's C++ API."""
     flags = [flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")]
     link_flags = tf.sysconfig.get_link_flags()
     return build.shared_library(
-        "tensorflow_host",
-        (sources.cc_directory() / "tensorflow_host" / "registration.cc").read_text("utf-8"),
-        f"the op host for TensorFlow {tf.__version__}",
+        kind,
+        source,
+        description,
         # TensorFlow is built with NDEBUG, which changes the layout of some of its classes.
         [*flags, "-O1", "-DNDEBUG", "-w", "-pthread", "-ldl"],
         header_folders=[tf.sysconfig.get_include()],
@@ -41,6 +41,12 @@ def host_artefact() -> cache.Artefact:
         ],
         loaded_libraries=[flag[3:] for flag in link_flags if flag.startswith("-l:")],
     )
+
+
+def host_artefact() -> cache.Artefact:
+    source = '#include "tensorflow_host/registration.cc"\n'
+    description = f"the op host for TensorFlow {tf.__version__}"
+    return tensorflow_library("tensorflow_host", source, description)
 
 
 def build_host() -> Path:

@@ -27,9 +27,9 @@ namespace ovl::tf {
 
 inline ::tensorflow::DataType ToDataType(OvlDType dtype) {
   using namespace ::tensorflow;  // NOLINT(build/namespaces)
-  static constexpr DataType kDataTypes[] = {
-      DT_BOOL,   DT_INT8,   DT_INT16, DT_INT32,    DT_INT64, DT_UINT8, DT_UINT16,
-      DT_UINT32, DT_UINT64, DT_HALF,  DT_BFLOAT16, DT_FLOAT, DT_DOUBLE};
+  static constexpr DataType kDataTypes[] = {DT_BOOL,     DT_INT8,   DT_INT16,  DT_INT32,  DT_INT64,
+                                            DT_UINT8,    DT_UINT16, DT_UINT32, DT_UINT64, DT_HALF,
+                                            DT_BFLOAT16, DT_FLOAT,  DT_DOUBLE};
   return kDataTypes[dtype];
 }
 
@@ -40,8 +40,8 @@ class Call {
 
   bool Run(const OvlTensor* inputs, OvlFailure* failure) {
     // tf.data lowers the per-thread limit when it runs many calls side by side.
-    const int threads = std::max(
-        1, std::min(Workers().num_threads, ::tensorflow::GetPerThreadMaxParallelism()));
+    const int threads =
+        std::max(1, std::min(Workers().num_threads, ::tensorflow::GetPerThreadMaxParallelism()));
     host_ = {this, AllocateOutput, AliasOutput, Allocate, Release, RunTasks, threads, nullptr};
     if (op_->run(&host_, inputs, failure)) return true;
     if (refused_) *failure = refusal_;
@@ -111,8 +111,8 @@ class Call {
                 [&call](auto work) { call.Workers().workers->Schedule(std::move(work)); });
   }
 
-  // More than any address space. TensorFlow's allocators overflow when rounding up far above it.
-  static constexpr int64_t kMaxBytes = int64_t{1} << 56;
+  // A whole address space. Asked for more, the oneDNN allocator retries for seconds or overflows.
+  static constexpr int64_t kMaxBytes = int64_t{1} << 47;
 
   const OvlOp* const op_;
   ::tensorflow::OpKernelContext* const context_;
