@@ -1,0 +1,101 @@
+"""The report on whether operators can be built here."""
+
+import contextlib
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ovl_tf._version import version
+from ovl_tf.cli import cuda
+from ovl_tf.cli.optional import tensorflow_host
+from ovl_tf.runtime import build, cache, cpu, runner, toolchain
+from ovl_tf.runtime.store import Store
+
+_NOTABLE_FEATURES = ("sse2", "sse4_2", "avx", "avx2", "fma", "f16c", "avx512f", "asimd", "sve")
+
+
+def doctor() -> int:
+    """Report on the compiler, TensorFlow, the CPU, CUDA and the cache."""
+    rows: dict[str, Callable[[], str]] = {
+        "ovl_tf": lambda: f"{version}, Python {platform.python_version()} ({sys.executable})",
+        "compiler": _compiler,
+        "TensorFlow": _tensorflow,
+        "CPU": _cpu,
+        "vectors": _vectors,
+        "threads": lambda: f"{cpu.thread_count()} outside TensorFlow",
+        "CUDA driver": cuda.describe_driver,
+        "NVRTC": cuda.describe_nvrtc,
+        "cache": _cache,
+        "NumPy runner": _runner,
+        "TensorFlow host": _host,
+    }
+    problems: set[str] = set()
+    for name, describe in rows.items():
+        try:
+            text = describe()
+        except (toolchain.ToolchainError, OSError, ValueError) as error:
+            text = "unavailable, see above" if str(error) in problems else f"PROBLEM: {error}"
+            problems.add(str(error))
+        print(f"{name:<17}{text}", flush=True)
+    print("\nOperators cannot be built." if problems else "\nOperators can be built.")
+    return 1 if problems else 0
+
+
+def _compiler() -> str:
+    compiler = toolchain.find_compiler()
+    # Outside the cache, where an old success would hide a compiler that has broken since.
+    trial = build.unit_artefact('#include "ovl/abi.h"\n', "a test library")
+    with tempfile.TemporaryDirectory(prefix="ovl_tf-") as folder:
+        trial.make(Path(folder, trial.file_name))
+    return f"{compiler}: {compiler.version()}"
+
+
+def _tensorflow() -> str:
+    if tensorflow_host() is None:
+        return "not installed, so operators run only through evaluate and profile"
+    return str(importlib.import_module("tensorflow").__version__)
+
+
+def _cpu() -> str:
+    features = [name for name in _NOTABLE_FEATURES if name in cpu.this_cpu().features]
+    return f"{cpu.this_cpu().model}: {' '.join(features) or 'features unknown'}"
+
+
+def _vectors() -> str:
+    chosen = cpu.instruction_set()
+    return f"{chosen.vector_bits} bits ({chosen.name})"
+
+
+def _cache() -> str:
+    folder = cache.cache_directory()
+    problem = cache.distrust(folder)
+    if problem is None and folder.exists() and not os.access(folder, os.W_OK):
+        problem = "is read-only"
+    if problem:
+        return f"{folder} {problem}, so new builds are not kept. Set OVL_TF_CACHE."
+    entries = Store(folder).entries()
+    size = 0
+    for entry in entries:
+        with contextlib.suppress(OSError):  # being cleared meanwhile
+            size += sum(file.stat().st_size for file in entry.iterdir())
+    return f"{folder}, entries: {len(entries)}, size: {size / 1e6:.1f} MB"
+
+
+def _runner() -> str:
+    artefact = runner.runner_artefact()
+    if cache.find(artefact) is None:
+        runner.require_python_headers()
+    return _readiness(artefact)
+
+
+def _host() -> str:
+    host = tensorflow_host()
+    return _readiness(host.host_artefact()) if host else "not needed"
+
+
+def _readiness(artefact: cache.Artefact) -> str:
+    return "ready" if cache.find(artefact) else "built at first use, or by python -m ovl_tf build"
