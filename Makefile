@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= $(shell n=$$(nproc); echo $$((n > 2 ? n : 2)))
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: setup train test lint bench
+
+setup: $(INSTALLED)
+
+train: $(INSTALLED)
+	$(BIN)/python examples/language_model.py $(ARGS)
+
+# Building first keeps the test workers from all waiting on one compiler.
+test: $(INSTALLED)
+	$(BIN)/python -m ovl_tf build
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy ovl_tf
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# An environment whose creation failed half-way has a python but no pip.
+$(INSTALLED): pyproject.toml
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
