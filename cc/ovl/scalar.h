@@ -60,10 +60,10 @@ OVL_INLINE T sigmoid(T x) {
 }
 #else
 // One lane of the vector code, so that a result does not depend on whether a loop is vectorised.
-#define OVL_FROM_REGISTER(name)                      \
-  template <class T>                                 \
-  OVL_INLINE internal::IfScalar<T> name(T x) {       \
-    return reg::name(reg::Register<T, 16>{x})[0];    \
+#define OVL_FROM_REGISTER(name)                   \
+  template <class T>                              \
+  OVL_INLINE internal::IfScalar<T> name(T x) {    \
+    return reg::name(reg::Register<T, 16>{x})[0]; \
   }
 OVL_FROM_REGISTER(exp)
 OVL_FROM_REGISTER(tanh)
@@ -190,14 +190,14 @@ OVL_INLINE internal::IfScalar<T> sign(T x) {
 
 template <class T>
 OVL_INLINE internal::IfScalar<T> minimum(T a, T b) {
-  const T lesser = a < b ? a : b;
-  return isnan(a) ? a : lesser;
+  const T lesser = b < a ? b : a;
+  return isnan(b) ? b : lesser;
 }
 
 template <class T>
 OVL_INLINE internal::IfScalar<T> maximum(T a, T b) {
-  const T greater = a > b ? a : b;
-  return isnan(a) ? a : greater;
+  const T greater = b > a ? b : a;
+  return isnan(b) ? b : greater;
 }
 
 template <class T>

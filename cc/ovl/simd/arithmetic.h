@@ -101,8 +101,9 @@ OVL_UNARY_BY_REGISTER(operator-, -x)
 
 OVL_UNARY_BY_REGISTER(absolute, reg::absolute(x))
 OVL_UNARY_BY_REGISTER(sign, reg::sign(x))
-OVL_BINARY_BY_REGISTER(minimum, x != x ? x : R(reg::lesser(x, y)))
-OVL_BINARY_BY_REGISTER(maximum, x != x ? x : R(reg::greater(x, y)))
+// In this order a constant second operand, as in relu, leaves a single instruction.
+OVL_BINARY_BY_REGISTER(minimum, y != y ? y : R(reg::lesser(y, x)))
+OVL_BINARY_BY_REGISTER(maximum, y != y ? y : R(reg::greater(y, x)))
 
 OVL_BINARY_BY_REGISTER(bitwise_and, x & y)
 OVL_BINARY_BY_REGISTER(bitwise_or, x | y)

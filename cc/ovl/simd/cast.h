@@ -12,16 +12,16 @@ namespace ovl {
 namespace internal {
 
 // Tries the instructions that convert between doubles and four-byte lanes.
-#define OVL_CONVERT_IN(Doubles, prefix)                                                \
-  if constexpr (8 * N == sizeof(Doubles)) {                                            \
-    if constexpr (kSame<From, float>) return {prefix##_cvtps_pd(v.raw)};               \
-    if constexpr (kSame<To, float>) return {prefix##_cvtpd_ps(v.raw)};                 \
-    if constexpr (kSame<From, int32_t>) {                                              \
-      return {prefix##_cvtepi32_pd(reg::Register<long long, sizeof(v)>(v.raw))};       \
-    }                                                                                  \
-    if constexpr (kSame<To, int32_t>) {                                                \
-      return {RegisterOf<To, N>(prefix##_cvttpd_epi32(v.raw))};                        \
-    }                                                                                  \
+#define OVL_CONVERT_IN(Doubles, prefix)                                          \
+  if constexpr (8 * N == sizeof(Doubles)) {                                      \
+    if constexpr (kSame<From, float>) return {prefix##_cvtps_pd(v.raw)};         \
+    if constexpr (kSame<To, float>) return {prefix##_cvtpd_ps(v.raw)};           \
+    if constexpr (kSame<From, int32_t>) {                                        \
+      return {prefix##_cvtepi32_pd(reg::Register<long long, sizeof(v)>(v.raw))}; \
+    }                                                                            \
+    if constexpr (kSame<To, int32_t>) {                                          \
+      return {RegisterOf<To, N>(prefix##_cvttpd_epi32(v.raw))};                  \
+    }                                                                            \
   }
 
 // C's conversion, between types of one size or between double and float or int32_t. A float must

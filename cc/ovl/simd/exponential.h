@@ -121,7 +121,7 @@ OVL_INLINE R sigmoid(R x) {
 // tanh(n ln(2) / 2 + r) = u / (u + 4 d), with d = (r coth r - r) / 2, s = 2^(n + 1) and
 // u = s r - (2 - s) d. That is expm1(2x) / (expm1(2x) + 2), so nothing cancels near zero.
 template <class R>
-OVL_INLINE R tanh(R x) {
+OVL_INLINE R tanh_by_expm1(R x) {
   using T = Element<R>;
   using C = ExpConstants<T>;
   constexpr T kRound = kRounder<T, C::kBias + 1>;
@@ -144,6 +144,16 @@ OVL_INLINE R tanh(R x) {
   // Written as s - 2, the factor would lose the sign of -0.0.
   const R u = multiply_add(-(2 - s), d, s * r);
   return u / multiply_add(d, broadcast<R>(4), u);
+}
+
+template <class R>
+OVL_INLINE R tanh(R x) {
+#ifdef OVL_FMA
+  return tanh_by_expm1(x);
+#else
+  // Near -1 the denominator cancels one bit, too many when every product is rounded as well.
+  return with_sign_of(tanh_by_expm1(clear_sign(x)), x);
+#endif
 }
 
 }  // namespace ovl::reg

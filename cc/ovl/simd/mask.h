@@ -71,16 +71,15 @@ OVL_INLINE uint64_t active_bits(Mask<Bytes, N> active) {
 
 }  // namespace internal
 
-#define OVL_COMPARISON(name, op)                                                   \
-  template <class T, int N>                                                        \
-  OVL_INLINE Mask<sizeof(T), N> name(Vec<T, N> a, Vec<T, N> b) {                   \
-    using Lanes = Vec<internal::Signed<sizeof(T)>, N>;                             \
-    if constexpr (Lanes::kSplit) {                                                 \
-      return Mask<sizeof(T), N>(                                                   \
-          Lanes{name(a.low, b.low).lanes, name(a.high, b.high).lanes});            \
-    } else {                                                                       \
-      return Mask<sizeof(T), N>(Lanes{typename Lanes::Register(a.raw op b.raw)});  \
-    }                                                                              \
+#define OVL_COMPARISON(name, op)                                                              \
+  template <class T, int N>                                                                   \
+  OVL_INLINE Mask<sizeof(T), N> name(Vec<T, N> a, Vec<T, N> b) {                              \
+    using Lanes = Vec<internal::Signed<sizeof(T)>, N>;                                        \
+    if constexpr (Lanes::kSplit) {                                                            \
+      return Mask<sizeof(T), N>(Lanes{name(a.low, b.low).lanes, name(a.high, b.high).lanes}); \
+    } else {                                                                                  \
+      return Mask<sizeof(T), N>(Lanes{typename Lanes::Register(a.raw op b.raw)});             \
+    }                                                                                         \
   }
 OVL_COMPARISON(equal, ==)
 OVL_COMPARISON(not_equal, !=)
@@ -88,11 +87,11 @@ OVL_COMPARISON(less, <)
 OVL_COMPARISON(less_equal, <=)
 #undef OVL_COMPARISON
 
-#define OVL_LOGICAL(name, on_lanes)                                               \
-  template <int A, int B, int N>                                                  \
-  OVL_INLINE internal::NarrowerMask<A, B, N> name(Mask<A, N> a, Mask<B, N> b) {   \
-    using Result = internal::NarrowerMask<A, B, N>;                               \
-    return Result(internal::on_lanes(Result(a).lanes, Result(b).lanes));          \
+#define OVL_LOGICAL(name, on_lanes)                                             \
+  template <int A, int B, int N>                                                \
+  OVL_INLINE internal::NarrowerMask<A, B, N> name(Mask<A, N> a, Mask<B, N> b) { \
+    using Result = internal::NarrowerMask<A, B, N>;                             \
+    return Result(internal::on_lanes(Result(a).lanes, Result(b).lanes));        \
   }
 OVL_LOGICAL(bitwise_and, and_lanes)
 OVL_LOGICAL(bitwise_or, or_lanes)

@@ -20,23 +20,23 @@ namespace reg {
 // Each function is a template that calls libm on every lane, and overloads bound to libmvec's
 // symbols. Those are named by the x86-64 vector ABI: instruction set, lanes, a v per operand.
 
-#define OVL_PER_LANE_v(name)                                   \
-  template <class R>                                           \
-  OVL_INLINE R name(R x) {                                     \
+#define OVL_PER_LANE_v(name)                                    \
+  template <class R>                                            \
+  OVL_INLINE R name(R x) {                                      \
     for (int k = 0; k < kLanes<R>; ++k) x[k] = ovl::name(x[k]); \
-    return x;                                                  \
+    return x;                                                   \
   }
-#define OVL_PER_LANE_vv(name)                                        \
-  template <class R>                                                 \
-  OVL_INLINE R name(R x, R y) {                                      \
+#define OVL_PER_LANE_vv(name)                                         \
+  template <class R>                                                  \
+  OVL_INLINE R name(R x, R y) {                                       \
     for (int k = 0; k < kLanes<R>; ++k) x[k] = ovl::name(x[k], y[k]); \
-    return x;                                                        \
+    return x;                                                         \
   }
 #define OVL_OPERANDS_v(R) R
 #define OVL_OPERANDS_vv(R) R, R
-#define OVL_SYMBOL(R, variant, operands, name, c_name) \
-  __attribute__((const)) R name(OVL_OPERANDS_##operands(R)) noexcept \
-      __asm__("_ZGV" #variant #operands "_" #c_name);
+#define OVL_SYMBOL(R, variant, operands, name, c_name)                        \
+  __attribute__((const)) R name(OVL_OPERANDS_##operands(R)) noexcept __asm__( \
+      "_ZGV" #variant #operands "_" #c_name);
 
 #define OVL_SYMBOLS_16(operands, name, c_name)       \
   OVL_SYMBOL(__m128, bN4, operands, name, c_name##f) \
@@ -85,6 +85,19 @@ OVL_SINCE_GLIBC_2_22(OVL_SYMBOLS)
 #if OVL_LIBMVEC_VERSION >= 235
 OVL_SINCE_GLIBC_2_35(OVL_SYMBOLS)
 #endif
+
+#undef OVL_PER_LANE
+#undef OVL_SINCE_GLIBC_2_35
+#undef OVL_SINCE_GLIBC_2_22
+#undef OVL_SYMBOLS
+#undef OVL_SYMBOLS_64
+#undef OVL_SYMBOLS_32
+#undef OVL_SYMBOLS_16
+#undef OVL_SYMBOL
+#undef OVL_OPERANDS_vv
+#undef OVL_OPERANDS_v
+#undef OVL_PER_LANE_vv
+#undef OVL_PER_LANE_v
 
 }  // namespace reg
 

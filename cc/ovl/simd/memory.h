@@ -93,9 +93,10 @@ OVL_INLINE Vec<T, N> masked_read(const T* p, Vec<Signed<sizeof(T)>, N> active) {
   if constexpr (sizeof(T) == 2) whole = _mm512_maskz_loadu_epi16(bits, p);
   if constexpr (sizeof(T) == 4) whole = _mm512_maskz_loadu_epi32(bits, p);
   if constexpr (sizeof(T) == 8) whole = _mm512_maskz_loadu_epi64(bits, p);
-  Vec<T, N> v;
-  __builtin_memcpy(&v.raw, &whole, sizeof(v));
-  return v;
+  using R = RegisterOf<T, N>;
+  if constexpr (sizeof(R) == 16) return {R(_mm512_castsi512_si128(whole))};
+  if constexpr (sizeof(R) == 32) return {R(_mm512_castsi512_si256(whole))};
+  if constexpr (sizeof(R) == 64) return {R(whole)};
 }
 
 template <class T, int N>

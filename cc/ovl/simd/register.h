@@ -74,7 +74,12 @@ OVL_INLINE R interleave_low(R a, R b, Indices<I...>) {
 
 template <int Which, class R>
 OVL_INLINE auto half(R x) {
-  Register<Element<R>, sizeof(R) / 2> part;
+  using Part = Register<Element<R>, sizeof(R) / 2>;
+#ifdef OVL_AVX512
+  // GCC would copy through the stack.
+  if constexpr (sizeof(R) == 64) return Part(_mm512_extractf32x8_ps(__m512(x), Which));
+#endif
+  Part part;
   __builtin_memcpy(&part, reinterpret_cast<char*>(&x) + Which * sizeof(part), sizeof(part));
   return part;
 }
@@ -143,7 +148,7 @@ OVL_INLINE R clear_sign(R x) {
 // a * b + c, rounded once if the target has an instruction for that.
 template <class R>
 OVL_INLINE R multiply_add(R a, R b, R c) {
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
+#ifdef OVL_FMA
   for (int k = 0; k < kLanes<R>; ++k) {
     if constexpr (sizeof(Element<R>) == 4) {
       c[k] = __builtin_fmaf(a[k], b[k], c[k]);
@@ -201,8 +206,8 @@ OVL_INLINE R ceil(R x) {
   return -floor(-x);
 }
 
-#define OVL_BASIC(R, prefix, suffix)                                    \
-  OVL_INLINE R lesser(R a, R b) { return prefix##_min_##suffix(a, b); } \
+#define OVL_BASIC(R, prefix, suffix)                                     \
+  OVL_INLINE R lesser(R a, R b) { return prefix##_min_##suffix(a, b); }  \
   OVL_INLINE R greater(R a, R b) { return prefix##_max_##suffix(a, b); } \
   OVL_INLINE R sqrt(R x) { return prefix##_sqrt_##suffix(x); }
 #define OVL_ROUNDING(R, intrinsic)                                            \

@@ -7,45 +7,53 @@
 
 namespace ovl::internal {
 
-#define OVL_EXTEND(prefix, from, to)                                 \
-  if constexpr (kBits<From> == from && kBits<To> == to) {            \
-    if constexpr (kIsSigned<From>) {                                 \
-      return {RegisterOf<To, N>(prefix##_cvtepi##from##_epi##to(x))}; \
-    } else {                                                         \
-      return {RegisterOf<To, N>(prefix##_cvtepu##from##_epi##to(x))}; \
-    }                                                                \
-  } else
-#define OVL_EXTEND_IN(Result, prefix)                                              \
-  if constexpr (sizeof(Vec<To, N>) == sizeof(Result)) {                            \
-    const auto x = reg::Register<long long, sizeof(v)>(v.raw);                     \
-    OVL_EXTEND(prefix, 8, 16) OVL_EXTEND(prefix, 8, 32) OVL_EXTEND(prefix, 8, 64)  \
-    OVL_EXTEND(prefix, 16, 32) OVL_EXTEND(prefix, 16, 64) OVL_EXTEND(prefix, 32, 64) {} \
-  } else
-
-// Extends by sign if From is signed, else by zeros.
+// Widens into one register by interleaving lanes with their extension, a doubling at a time.
 template <class To, class From, int N>
-OVL_INLINE Vec<To, N> widen(Vec<From, N> v) {
-  if constexpr (Vec<To, N>::kSplit) {
-    return {widen<To>(low_half(v)), widen<To>(high_half(v))};
-  } else
-#ifdef OVL_SSE4
-  OVL_EXTEND_IN(__m128i, _mm)
-#endif
-#ifdef OVL_AVX2
-  OVL_EXTEND_IN(__m256i, _mm256)
-#endif
-#ifdef OVL_AVX512
-  OVL_EXTEND_IN(__m512i, _mm512)
-#endif
+OVL_INLINE Vec<To, N> widen_by_shuffles(Vec<From, N> v) {
   if constexpr (sizeof(Vec<To, N>) > 16) {
-    return join(widen<To>(low_half(v)), widen<To>(high_half(v)));
+    return join(widen_by_shuffles<To>(low_half(v)), widen_by_shuffles<To>(high_half(v)));
   } else if constexpr (sizeof(To) == 2 * sizeof(From)) {
     RegisterOf<From, N> extension{};
     if constexpr (kIsSigned<From>) extension = RegisterOf<From, N>(v.raw < 0);
     return {RegisterOf<To, N>(reg::interleave_low(v.raw, extension, LanesOf<From, N>{}))};
   } else {
     // The first step leaves an unsigned value positive, so the rest can extend by sign.
-    return widen<To>(widen<Signed<2 * sizeof(From)>>(v));
+    return widen_by_shuffles<To>(widen_by_shuffles<Signed<2 * sizeof(From)>>(v));
+  }
+}
+
+#define OVL_EXTEND(prefix, from, to)                                                  \
+  if constexpr (kBits<From> == from && kBits<To> == to) {                             \
+    return {RegisterOf<To, N>(kIsSigned<From> ? prefix##_cvtepi##from##_epi##to(x)    \
+                                              : prefix##_cvtepu##from##_epi##to(x))}; \
+  }
+#define OVL_EXTEND_IN(Result, prefix)                          \
+  if constexpr (sizeof(Vec<To, N>) == sizeof(Result)) {        \
+    const auto x = reg::Register<long long, sizeof(v)>(v.raw); \
+    OVL_EXTEND(prefix, 8, 16)                                  \
+    OVL_EXTEND(prefix, 8, 32)                                  \
+    OVL_EXTEND(prefix, 8, 64)                                  \
+    OVL_EXTEND(prefix, 16, 32)                                 \
+    OVL_EXTEND(prefix, 16, 64)                                 \
+    OVL_EXTEND(prefix, 32, 64)                                 \
+  }
+
+// Extends by sign if From is signed, else by zeros.
+template <class To, class From, int N>
+OVL_INLINE Vec<To, N> widen(Vec<From, N> v) {
+  if constexpr (Vec<To, N>::kSplit) {
+    return {widen<To>(low_half(v)), widen<To>(high_half(v))};
+  } else {
+#ifdef OVL_SSE4
+    OVL_EXTEND_IN(__m128i, _mm)
+#endif
+#ifdef OVL_AVX2
+    OVL_EXTEND_IN(__m256i, _mm256)
+#endif
+#ifdef OVL_AVX512
+    OVL_EXTEND_IN(__m512i, _mm512)
+#endif
+    return widen_by_shuffles<To>(v);
   }
 }
 

@@ -19,6 +19,10 @@
 #endif
 #endif
 
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
+#define OVL_FMA
+#endif
+
 #ifdef OVL_SSE4
 #include <smmintrin.h>
 #elif defined(OVL_SSE2)
@@ -26,6 +30,12 @@
 #endif
 
 #ifdef OVL_AVX2
+// GCC 12 warns about the undefined registers in its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #if __GNUC__ > 14 || __clang_major__ > 14 || defined(_IMMINTRIN_H_INCLUDED) || \
     defined(__IMMINTRIN_H)
 #include <immintrin.h>
@@ -49,6 +59,7 @@ typedef unsigned int __mmask32;  // GCC declares it in a large part that is othe
 #undef _IMMINTRIN_H_INCLUDED
 // clang-format on
 #endif
+#pragma GCC diagnostic pop
 #endif
 
 namespace ovl {
