@@ -16,10 +16,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from ovl_tf.runtime.store import Store
 
 logger = logging.getLogger("ovl_tf")
+
+Loaded = TypeVar("Loaded")
 
 _QUIET_SECONDS = 3.0
 
@@ -41,6 +44,10 @@ class Artefact:
     def entry(self) -> str:
         digest = hashlib.sha256(json.dumps([self.file_name, *self.key]).encode())
         return f"ovl-{self.kind}-{digest.hexdigest()[:32]}"
+
+
+# How to make each file that was handed out, should it be cleared before it is loaded.
+_recipes: dict[Path, Artefact] = {}
 
 
 def cache_directory() -> Path:
@@ -74,9 +81,23 @@ def find(artefact: Artefact) -> Path | None:
 
 
 def find_or_build(artefact: Artefact) -> Path:
-    """The artefact's file. Use it at once, since clearing the cache removes it."""
-    if path := find(artefact):
-        return path
+    """The artefact's file, to be opened through `load`."""
+    path = find(artefact) or _build(artefact)
+    _recipes[path] = artefact
+    return path
+
+
+def load(path: Path, loader: Callable[[Path], Loaded]) -> Loaded:
+    """`loader(path)`, after building the file again if the cache has been cleared meanwhile."""
+    try:
+        return loader(path)
+    except (OSError, ImportError):
+        if path.exists() or path not in _recipes:
+            raise
+    return loader(find_or_build(_recipes[path]))
+
+
+def _build(artefact: Artefact) -> Path:
     root = cache_directory()
     with _announced_if_slow(artefact.description):
         try:

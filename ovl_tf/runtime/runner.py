@@ -43,7 +43,8 @@ class Unit:
     """A loaded unit. Any number of threads may run it at once."""
 
     def __init__(self, library: Path) -> None:
-        self._op = _extension().load(os.fsencode(library.absolute()))
+        load = _extension().load
+        self._op = cache.load(library, lambda path: load(os.fsencode(path.absolute())))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, none of which shares memory with an input."""
@@ -101,9 +102,12 @@ def build_runner() -> Path:
 
 @functools.cache
 def _extension() -> ModuleType:
-    path = str(build_runner())
-    loader = importlib.machinery.ExtensionFileLoader("_ovl_runner", path)
-    spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=path)
+    return cache.load(build_runner(), _import_extension)
+
+
+def _import_extension(path: Path) -> ModuleType:
+    loader = importlib.machinery.ExtensionFileLoader("_ovl_runner", str(path))
+    spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
     module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module

@@ -60,6 +60,10 @@ def register_op(op_def: OpDef, library: Path) -> None:
     this kernel, and if it came from here it stays as it is. Raises ValueError for a definition that
     is illegal, clashes or does not fit the unit, and OSError if the library cannot be loaded.
     """
+    cache.load(library, functools.partial(_register, op_def))
+
+
+def _register(op_def: OpDef, library: Path) -> None:
     definition = op_def.SerializeToString()
     message = ctypes.create_string_buffer(_MESSAGE_CAPACITY)
     code = _host().ovl_register_op(
@@ -77,9 +81,9 @@ def register_op(op_def: OpDef, library: Path) -> None:
 
 @functools.cache
 def _host() -> ctypes.CDLL:
-    path = build_host()
+    library = build_host()
     try:
-        return ctypes.CDLL(str(path))
+        return cache.load(library, lambda path: ctypes.CDLL(str(path)))
     except OSError as error:
         raise ToolchainError(
             f"The op host built for TensorFlow {tf.__version__} does not load: {error}. "

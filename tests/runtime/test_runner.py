@@ -184,6 +184,13 @@ def test_a_loaded_unit_outlives_the_cache(unit, tmp_path, monkeypatch):
     assert_array_equal(loaded.run([values(), command()])[0], 2 * values())
 
 
+def test_a_unit_cleared_before_it_is_loaded_is_rebuilt(unit, tmp_path, monkeypatch):
+    monkeypatch.setenv("OVL_TF_CACHE", str(tmp_path))
+    library = probe.library()
+    cache.clear_op_cache()
+    assert_array_equal(runner.Unit(library).run([values(), command()])[0], 2 * values())
+
+
 def test_libraries_that_are_not_units(unit, tmp_path):
     with pytest.raises(OSError, match=r"could not load.*missing\.so"):
         runner.Unit(tmp_path / "missing.so")

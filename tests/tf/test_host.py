@@ -214,6 +214,14 @@ def test_a_missing_library(tmp_path):
         host.register_op(definition("OvlProbeMissing"), tmp_path / "missing.so")
 
 
+def test_a_library_cleared_before_it_is_registered(tmp_path, monkeypatch):
+    monkeypatch.setenv("OVL_TF_CACHE", str(tmp_path))
+    library = probe.library()
+    cache.clear_op_cache()
+    host.register_op(definition("OvlProbeCleared"), library)
+    assert_array_equal(call(values(), name="OvlProbeCleared")[0], 2 * values())
+
+
 def test_beside_an_exported_library():
     source = probe.SOURCE + Path(__file__).with_name("static_probe.cc").read_text()
     exported = cache.find_or_build(host.tensorflow_library("test", source, "an exported probe"))
