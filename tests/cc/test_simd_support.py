@@ -17,6 +17,8 @@ FLAGS = [
     *("-std=c++17", "-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno"),
     *("-fno-trapping-math", "-fno-strict-aliasing", "-fPIC", "-shared", f"-I{ROOT / 'cc'}"),
     *("-Wall", "-Wextra", "-Werror", "-Wno-psabi"),
+    # GCC 9 gives these for names that only a discarded `if constexpr` branch reads.
+    *("-Wno-unused-but-set-parameter", "-Wno-unused-but-set-variable"),
 ]
 
 # Every case on every target at every lane count: minutes, where the default sample takes seconds.
