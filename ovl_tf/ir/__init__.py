@@ -1,0 +1,1 @@
+"""The intermediate representation: what tracing makes, passes rewrite and back ends read."""

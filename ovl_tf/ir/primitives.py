@@ -1,0 +1,162 @@
+"""The pure functions that kernels compute with: one record each.
+
+A primitive is total: none fails for any operand. In C++ it is `ovl::<name>`, from cc/ovl/scalar.h
+and cc/ovl/simd.h.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ovl_tf.ir.types import DType, bfloat16, bool_, float16, integer_range, wrap
+
+# What a primitive accepts: (b)ool, (i)nteger, (f)loat.
+FLOATS, INTEGERS, NUMBERS, BITS, ANYTHING = "f", "i", "if", "bi", "bif"
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """All operands have one dtype, except for the condition of `where`."""
+
+    name: str
+    arity: int
+    accepts: str
+    meaning: Callable[..., Any]  # on NumPy scalars
+    cost: int = 1  # in additions, roughly
+    gives_bool: bool = False
+    infix: str | None = None  # C's operator, where it means the same
+
+    def allows(self, dtype: DType) -> bool:
+        kind = "f" if dtype.is_float else "i" if dtype.is_integer else "b"
+        return kind in self.accepts
+
+    def result_dtype(self, operands: Sequence[DType]) -> DType:
+        """Not for `cast`, whose result is what its statement declares."""
+        return bool_ if self.gives_bool else operands[-1]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+BY_NAME: dict[str, Primitive] = {}
+
+
+def _define(name: str, arity: int, accepts: str, meaning: Any = None, **traits: Any) -> Primitive:
+    BY_NAME[name] = Primitive(name, arity, accepts, meaning or getattr(np, name), **traits)
+    return BY_NAME[name]
+
+
+def convert(value: Any, dtype: DType) -> Any:
+    """The meaning of `cast`, from a Python or NumPy scalar."""
+    if dtype.is_integer:
+        if isinstance(value, (float, np.floating)):
+            low, high = integer_range(dtype)
+            value = 0 if math.isnan(value) else min(max(float(value), low), high)
+        value = wrap(int(value), dtype)
+    with np.errstate(over="ignore"):
+        return dtype.as_numpy()(value)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if isinstance(a, np.floating):
+        return a / b
+    if b == 0:
+        return 0
+    quotient = abs(int(a)) // abs(int(b))
+    return quotient if (a < 0) == (b < 0) else -quotient
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, np.floating):
+        return np.power(base, exponent)
+    return pow(int(base), int(exponent), 1 << 64) if exponent >= 0 else 0
+
+
+def _range_length(start: Any, stop: Any, step: Any) -> int:
+    length = -((int(start) - int(stop)) // int(step)) if step else 0
+    return min(max(length, 0), (1 << 63) - 1)
+
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-abs(np.longdouble(x)))
+    return (small if x < 0 else 1) / (1 + small)
+
+
+def _narrowing(dtype: DType) -> Callable[[Any], float]:
+    return lambda x: float(dtype.as_numpy()(x))
+
+
+CAST = _define("cast", 1, ANYTHING, lambda x: x)
+WHERE = _define("where", 3, ANYTHING, lambda condition, a, b: a if condition else b)
+
+ADD = _define("add", 2, NUMBERS, infix="+")
+SUBTRACT = _define("subtract", 2, NUMBERS, infix="-")
+MULTIPLY = _define("multiply", 2, NUMBERS, infix="*")
+DIVIDE = _define("divide", 2, NUMBERS, _divide, cost=6, infix="/")
+FLOOR_DIVIDE = _define("floor_divide", 2, NUMBERS, cost=20)
+MOD = _define("mod", 2, NUMBERS, cost=20)
+FMOD = _define("fmod", 2, NUMBERS, cost=20)
+POWER = _define("power", 2, NUMBERS, _power, cost=50)
+NEGATIVE = _define("negative", 1, NUMBERS)
+ABSOLUTE = _define("absolute", 1, NUMBERS)
+SIGN = _define("sign", 1, NUMBERS, cost=3)
+MINIMUM = _define("minimum", 2, NUMBERS, cost=2)
+MAXIMUM = _define("maximum", 2, NUMBERS, cost=2)
+RANGE_LENGTH = _define("range_length", 3, INTEGERS, _range_length, cost=4)  # of int64 only
+
+AND = _define("bitwise_and", 2, BITS)
+OR = _define("bitwise_or", 2, BITS)
+XOR = _define("bitwise_xor", 2, BITS)
+INVERT = _define("invert", 1, BITS)
+LEFT_SHIFT = _define("left_shift", 2, INTEGERS)
+RIGHT_SHIFT = _define("right_shift", 2, INTEGERS)
+
+EQUAL = _define("equal", 2, ANYTHING, gives_bool=True)
+NOT_EQUAL = _define("not_equal", 2, ANYTHING, gives_bool=True)
+LESS = _define("less", 2, NUMBERS, gives_bool=True)
+LESS_EQUAL = _define("less_equal", 2, NUMBERS, gives_bool=True)
+IN_RANGE = _define("in_range", 2, INTEGERS, lambda i, size: 0 <= i < size, gives_bool=True)
+ISNAN = _define("isnan", 1, FLOATS, gives_bool=True)
+ISINF = _define("isinf", 1, FLOATS, gives_bool=True)
+ISFINITE = _define("isfinite", 1, FLOATS, gives_bool=True)
+
+FLOOR = _define("floor", 1, FLOATS)
+CEIL = _define("ceil", 1, FLOATS)
+ROUND = _define("round", 1, FLOATS, np.rint)
+ROUND_TO_FLOAT16 = _define("round_to_float16", 1, FLOATS, _narrowing(float16), cost=2)
+ROUND_TO_BFLOAT16 = _define("round_to_bfloat16", 1, FLOATS, _narrowing(bfloat16), cost=5)
+STOP_GRADIENT = _define("stop_gradient", 1, FLOATS, lambda x: x, cost=0)
+
+SQRT = _define("sqrt", 1, FLOATS, cost=8)
+RSQRT = _define("rsqrt", 1, FLOATS, lambda x: 1 / np.sqrt(np.longdouble(x)), cost=14)
+EXP = _define("exp", 1, FLOATS, cost=15)
+EXPM1 = _define("expm1", 1, FLOATS, cost=25)
+LOG = _define("log", 1, FLOATS, cost=20)
+LOG1P = _define("log1p", 1, FLOATS, cost=25)
+LOG10 = _define("log10", 1, FLOATS, cost=25)
+SIGMOID = _define("sigmoid", 1, FLOATS, _sigmoid, cost=20)
+ERF = _define("erf", 1, FLOATS, math.erf, cost=25)
+SIN = _define("sin", 1, FLOATS, cost=25)
+COS = _define("cos", 1, FLOATS, cost=25)
+TAN = _define("tan", 1, FLOATS, cost=35)
+SINH = _define("sinh", 1, FLOATS, cost=30)
+COSH = _define("cosh", 1, FLOATS, cost=30)
+TANH = _define("tanh", 1, FLOATS, cost=20)
+ARCSIN = _define("arcsin", 1, FLOATS, cost=30)
+ARCCOS = _define("arccos", 1, FLOATS, cost=30)
+ARCTAN = _define("arctan", 1, FLOATS, cost=30)
+ARCTAN2 = _define("arctan2", 2, FLOATS, cost=40)
+
+ROUND_TO = {float16: ROUND_TO_FLOAT16, bfloat16: ROUND_TO_BFLOAT16}
+DIVISIONS = (DIVIDE, FLOOR_DIVIDE, MOD, FMOD)
+
+
+def apply(primitive: Primitive, operands: Sequence[Any], dtype: DType) -> Any:
+    """The result, of `dtype`, for NumPy scalars. Silence NumPy's warnings around the call."""
+    result = primitive.meaning(*operands)
+    return result if type(result) is dtype.dtype.type else convert(result, dtype)

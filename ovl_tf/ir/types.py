@@ -1,0 +1,110 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ovl_tf.errors import OperatorTypeError
+
+_BY_NUMPY: dict[np.dtype[Any], DType] = {}
+
+
+class DType:
+    """An element type. `DType(x)` finds the one for a NumPy or TensorFlow dtype, or a name."""
+
+    name: str
+    dtype: np.dtype[Any]  # under this name, NumPy accepts a DType as a dtype
+    is_float: bool
+    is_integer: bool
+    is_signed: bool
+
+    def __new__(cls, like: Any) -> DType:
+        found = _find(like)
+        if found is None:
+            names = ", ".join(dtype.name for dtype in ALL_DTYPES)
+            raise OperatorTypeError(f"{like!r} is not a supported dtype; use one of {names}")
+        return found
+
+    def as_numpy(self) -> type[Any]:
+        """The NumPy scalar type."""
+        return self.dtype.type
+
+    @property
+    def size(self) -> int:
+        """Bytes per stored element."""
+        return self.dtype.itemsize
+
+    @property
+    def computed(self) -> DType:
+        """The type that values are held in between a load and a store."""
+        return float32 if self is float16 or self is bfloat16 else self
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self is _find(other)
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[type[DType], tuple[str]]:
+        return DType, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _find(like: Any) -> DType | None:
+    if isinstance(like, DType):
+        return like
+    like = getattr(like, "as_numpy_dtype", like)
+    if not isinstance(like, (np.dtype, type, str)):
+        return None
+    try:
+        dtype = np.dtype(like)
+    except (TypeError, ValueError):
+        return None
+    return _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+
+
+def _define(scalar_type: type[Any]) -> DType:
+    new = object.__new__(DType)
+    new.dtype = np.dtype(scalar_type)
+    new.name = new.dtype.name
+    new.is_float = "float" in new.name
+    new.is_integer = new.dtype.kind in "iu"
+    new.is_signed = new.dtype.kind == "i"
+    _BY_NUMPY[new.dtype] = new
+    return new
+
+
+# In the order of OvlDType in cc/ovl/abi.h.
+bool_ = _define(np.bool_)
+int8 = _define(np.int8)
+int16 = _define(np.int16)
+int32 = _define(np.int32)
+int64 = _define(np.int64)
+uint8 = _define(np.uint8)
+uint16 = _define(np.uint16)
+uint32 = _define(np.uint32)
+uint64 = _define(np.uint64)
+float16 = _define(np.float16)
+bfloat16 = _define(ml_dtypes.bfloat16)
+float32 = _define(np.float32)
+float64 = _define(np.float64)
+
+ALL_DTYPES = tuple(_BY_NUMPY.values())
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The least and greatest value of an integer or bool type."""
+    if dtype is bool_:
+        return 0, 1
+    bits = 8 * dtype.size
+    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.is_signed else (0, (1 << bits) - 1)
+
+
+def wrap(value: int, dtype: DType) -> int:
+    """What is left of `value` in an integer type."""
+    low, high = integer_range(dtype)
+    return (value - low) % (high - low + 1) + low
