@@ -1,0 +1,195 @@
+"""A hashable summary of everything that a function or constant could make a trace depend on.
+
+Tracing takes far longer than an eager op, so traces are reused while the fingerprints stay equal.
+Whatever cannot be summarised for certain has no fingerprint, and is traced on every call.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import sys
+from collections.abc import Hashable, Iterator
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+
+from ovl_tf.ir.types import DType
+
+# Nobody rebinds what is in these, and apart from random numbers it gives the same on every call.
+_LIBRARIES = frozenset(
+    "__future__ _operator abc builtins collections functools itertools keras math ml_dtypes numpy "
+    "operator ovl_tf tensorflow typing".split()
+)
+_ATOMS = frozenset((bool, int, str, bytes, type(None), type(...), range, DType, np.ufunc))
+_DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
+_MAX_OBJECTS = 400
+_MAX_ARRAY_BYTES = 4096
+_MISSING = object()
+
+
+class _Opaque(Exception):
+    pass
+
+
+def fingerprint(value: Any) -> Hashable | None:
+    try:
+        summary: Hashable = _summarise(value, {})
+    except (_Opaque, RecursionError):
+        return None
+    return summary
+
+
+class _Code:
+    """What a code object reads from outside. Hashed by identity: code objects ignore their file."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code  # keeps its id taken
+        instructions = list(_instructions(code))
+        self.globals = {i.argval: None for i in instructions if i.opname == "LOAD_GLOBAL"}
+        self.imports = [i.argval for i in instructions if i.opname == "IMPORT_NAME"]
+        self.is_random = any(i.argval == "random" for i in instructions if "ATTR" in i.opname)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+_codes: dict[int, _Code] = {}
+
+
+def _code(code: CodeType) -> _Code:
+    found = _codes.get(id(code))
+    if found is None:
+        if len(_codes) > 4096:
+            _codes.clear()
+        found = _codes[id(code)] = _Code(code)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library(module: str | None) -> bool:
+    parts = (module or "").split(".")
+    return parts[0] in _LIBRARIES and "random" not in parts
+
+
+def _summarise(value: Any, seen: dict[int, tuple[int, Any]]) -> Any:
+    kind = type(value)
+    if kind in _ATOMS:
+        return kind, value
+    if kind is float:
+        return value.hex()
+    if kind is ModuleType and _is_library(value.__name__):
+        return value
+    if id(value) in seen:
+        return seen[id(value)][0]
+    if len(seen) > _MAX_OBJECTS:
+        raise _Opaque
+    seen[id(value)] = len(seen), value
+    if kind is FunctionType:
+        return _function(value, seen)
+    label, parts = _take_apart(value)
+    if len(parts) > _MAX_OBJECTS:
+        raise _Opaque
+    return label, *[_summarise(part, seen) for part in parts]
+
+
+def _function(function: FunctionType, seen: dict[int, tuple[int, Any]]) -> Hashable:
+    code, scope = _code(function.__code__), function.__globals__
+    try:
+        parts = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:
+        raise _Opaque from None
+    if not _is_library(scope.get("__name__")):
+        if code.is_random:
+            raise _Opaque
+        # A name that is not there is a built-in.
+        parts += [scope.get(name, ...) for name in code.globals]
+        parts += [sys.modules.get(name, _MISSING) for name in code.imports]
+        parts += function.__defaults__ or ()
+        if function.__kwdefaults__ or function.__dict__:
+            parts += function.__kwdefaults__, function.__dict__
+    return code, *[_summarise(part, seen) for part in parts]
+
+
+def _take_apart(value: Any) -> tuple[Any, Any]:
+    """Something hashable that stands for `value` itself, and the values that it holds."""
+    kind = type(value)
+    if kind in (tuple, list, set, frozenset):
+        return kind, value
+    if kind is dict:
+        return kind, (*value, *value.values())
+    if hasattr(kind, "_fingerprint_parts"):
+        return kind, value._fingerprint_parts()
+    if isinstance(value, (np.generic, np.ndarray)):
+        if value.nbytes > _MAX_ARRAY_BYTES or value.dtype.hasobject:
+            raise _Opaque
+        return (kind, value.dtype, value.shape, value.tobytes()), ()
+    if isinstance(value, (np.dtype, enum.Enum, *_DESCRIPTORS)) or hasattr(kind, "as_numpy_dtype"):
+        return (kind, value), ()
+    if kind is BuiltinFunctionType:
+        return _library_object(value, getattr(value.__self__, "__name__", None))
+    if kind is MethodType:
+        return kind, (value.__func__, value.__self__)
+    if kind is functools.partial:
+        return kind, (value.func, value.args, value.keywords)
+    if kind is slice:
+        return kind, (value.start, value.stop, value.step)
+    if kind in (staticmethod, classmethod, property):
+        return kind, (value.fget if kind is property else value.__func__,)
+    if kind is ModuleType:
+        return value, [item for name, item in vars(value).items() if not name.startswith("__")]
+    if isinstance(value, type):
+        return value, [] if _is_library(value.__module__) else _class_parts(value)
+    return _instance(value)
+
+
+def _library_object(value: Hashable, module: str | None) -> tuple[Any, Any]:
+    if not _is_library(module):
+        raise _Opaque
+    return value, ()
+
+
+def _class_parts(cls: type) -> list[Any]:
+    def is_written_by_user(name: str, member: Any) -> bool:
+        if isinstance(member, FunctionType):
+            return not name.startswith("__") or member.__qualname__.startswith(cls.__qualname__)
+        return not name.startswith("__") and name != "_abc_impl"
+
+    members = [member for name, member in vars(cls).items() if is_written_by_user(name, member)]
+    return [*cls.__bases__, *members]
+
+
+def _instance(value: Any) -> tuple[Any, Any]:
+    kind = type(value)
+    base = next(c for c in kind.__mro__ if c.__module__ in ("builtins", "types"))
+    if base in (int, float):
+        return kind, (base(value),)
+    if base in (tuple, list):
+        return kind, value
+    # Attributes must be all there is to it.
+    own = [c for c in kind.__mro__ if not _is_library(c.__module__)]
+    slotted = any(
+        isinstance(member, MemberDescriptorType) for c in own for member in vars(c).values()
+    )
+    if kind is SimpleNamespace:
+        return kind, (vars(value),)
+    if base is not object or slotted or not own or not hasattr(value, "__dict__"):
+        raise _Opaque
+    if any(c.__module__.startswith(("keras", "tensorflow", "functools")) for c in kind.__mro__):
+        raise _Opaque
+    return object, (kind, vars(value))

@@ -1,0 +1,36 @@
+"""What the language needs from the layers above it, which they fill in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from ovl_tf.language.inputs import Input
+
+
+class Framework(Protocol):
+    """TensorFlow, as far as applying an operator is concerned."""
+
+    def read(self, value: Any) -> Input | None:
+        """The input as it is now, or None if `value` holds none of the framework's tensors."""
+
+    def is_recording(self) -> bool:
+        """Whether any gradient tape is active."""
+
+    def mark_tapes(self, inputs: Sequence[Input]) -> object | None:
+        """Something that remembers the tapes that watch these inputs, if any do."""
+
+    def plain_python(self) -> AbstractContextManager[object]:
+        """A context in which the framework rewrites no Python function."""
+
+    def convert(self, handle: Any) -> Any:
+        """The framework's tensor for a handle with one output."""
+
+
+# None until the user has imported TensorFlow.
+framework: Callable[[], Framework | None] = lambda: None  # noqa: E731
+
+# The operators behind a handle's `+`, `<` and so on, by their names in stdops.
+infix: dict[str, Callable[..., Any]] = {}

@@ -1,0 +1,134 @@
+"""Turns the gradient that a user paired with an operator into a graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ovl_tf.errors import OperatorTypeError
+from ovl_tf.ir.graph import Argument, Graph, Literal, Paired, Source
+from ovl_tf.language import hooks
+from ovl_tf.language.fingerprint import fingerprint
+from ovl_tf.language.handles import Handle, Lazy, Output, to_graph
+from ovl_tf.language.inputs import Input
+from ovl_tf.language.parameters import Parameters
+from ovl_tf.language.recent import Recent
+from ovl_tf.language.settling import InputShapes, Specialisation
+from ovl_tf.language.shapes import TensorType
+from ovl_tf.language.tracing import NoOutputsError, definition_of
+
+_graphs: Recent[Hashable, Paired] = Recent(1024)
+
+
+class _Operator(Protocol):
+    name: str
+    gradient: Callable[..., Any] | None
+
+
+class Placeholder(Input, Lazy):
+    """A tensor that a gradient function is given: it has a type, and feeds operators."""
+
+    __slots__ = ()
+
+    def _only_output(self) -> Any:
+        return self
+
+
+class Pairing:
+    """Gives the gradient of one application. It is traced when first asked for, and then fixed."""
+
+    __slots__ = ("_constants", "_is_eager", "_operator", "_paired", "_shapes", "_specialisation")
+
+    def __init__(
+        self,
+        operator: _Operator,
+        constants: dict[str, Any],
+        specialisation: Specialisation,
+        shapes: InputShapes,
+        is_eager: bool,
+    ) -> None:
+        self._operator = operator
+        self._constants = constants
+        self._specialisation = specialisation
+        self._shapes = shapes
+        self._is_eager = is_eager
+        self._paired: Paired | None = None
+
+    def __call__(self) -> Paired | None:
+        function = self._operator.gradient
+        if self._paired is None and function is not None:
+            mark = fingerprint((function, self._constants))
+            key = mark, self._specialisation.traced.program, self._shapes, self._is_eager
+            self._paired = _graphs.get(key)
+            if self._paired is None:
+                try:
+                    self._paired = Paired(self._trace(function))
+                except Exception as error:
+                    self._paired = Paired(error)
+                if mark is not None:
+                    _graphs.setdefault(key, self._paired)
+        return self._paired
+
+    def _trace(self, function: Callable[..., Any]) -> Graph:
+        traced, output_shapes = self._specialisation
+        buffers = (*traced.program.inputs, *traced.program.outputs)
+        given = [
+            Placeholder(Argument(number), buffer.dtype, sizes, self._is_eager)
+            for number, (buffer, sizes) in enumerate(
+                zip(buffers, (*self._shapes, *output_shapes), strict=True)
+            )
+        ]
+        inputs = given[: len(self._shapes)]
+        parameters = getattr(function, "parameters", None)
+        constants = (parameters or Parameters(function, True)).constants_among(self._constants)
+        framework = hooks.framework()
+        try:
+            with framework.plain_python() if framework else contextlib.nullcontext():
+                returned = function(*given, **constants)
+        except NoOutputsError as nothing:
+            returned = [None] * nothing.count
+        items = list(returned) if isinstance(returned, (Handle, list, tuple)) else [returned]
+        return to_graph(self._checked(function, inputs, items), _source)[0]
+
+    def _checked(
+        self, function: Callable[..., Any], inputs: Sequence[Placeholder], items: Sequence[Any]
+    ) -> list[Input | Output | None]:
+        def mistake(complaint: str) -> OperatorTypeError:
+            message = f"the gradient of operator '{self._operator.name}' {complaint}."
+            return OperatorTypeError(message, definition_of(function))
+
+        if len(items) != len(inputs):
+            raise mistake(
+                f"returns {len(items)} result(s) for {len(inputs)} input(s). Return one for each "
+                "input, with None where there is no gradient"
+            )
+        buffers = self._specialisation.traced.program.inputs
+        for buffer, wanted, item in zip(buffers, inputs, items, strict=True):
+            if item is not None and not isinstance(item, Lazy):
+                raise mistake(f"returns {type(item).__name__}, not an operator's result or None")
+            if item is not None and not _is_compatible(item.tensor_type, wanted.tensor_type):
+                raise mistake(
+                    f"returns {item.tensor_type} for the input `{buffer.name}`, which is "
+                    f"{wanted.tensor_type}. Declare it with `ovl.output_like({buffer.name})`"
+                )
+        return [None if item is None else item._only_output() for item in items]
+
+
+def _is_compatible(one: TensorType, other: TensorType) -> bool:
+    sizes = zip(one.shape, other.shape, strict=False)
+    alike = all(a is None or b is None or a == b for a, b in sizes)
+    return alike and one.dtype is other.dtype and one.rank == other.rank
+
+
+def _source(item: Input) -> Source:
+    if isinstance(item.value, Argument):
+        return item.value
+    if not item.is_eager or item.variable is not None:
+        raise OperatorTypeError(
+            "a gradient uses a variable or a graph's tensor from outside. Make it an input of the "
+            "operator, so that the gradient receives it."
+        )
+    return Literal(np.array(item.value))

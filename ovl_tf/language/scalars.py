@@ -1,0 +1,221 @@
+"""The scalars and variables that an operator computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ovl_tf.errors import OperatorSyntaxError, OperatorTypeError
+from ovl_tf.ir import primitives
+from ovl_tf.ir.nodes import Allocate, Buffer, Check, Const, Fault, Load, Operand, Role, Store, Value
+from ovl_tf.ir.primitives import Primitive
+from ovl_tf.ir.types import DType, bool_
+from ovl_tf.language.frames import here
+from ovl_tf.language.trace import current
+from ovl_tf.language.typing_rules import (
+    Kind,
+    Term,
+    Traced,
+    adapt,
+    as_term,
+    common_type,
+    compute,
+)
+
+
+def operate(primitive: Primitive, *values: Any) -> Scalar:
+    """Traces a primitive whose operands share one dtype."""
+    terms = [as_term(value) for value in values]
+    dtype, kind = common_type(primitive, terms)
+    if not primitive.allows(dtype):
+        wanted = "a float" if primitive.accepts == primitives.FLOATS else "an integer"
+        raise OperatorTypeError(
+            f"`{primitive}` needs {wanted}, not {dtype}. Convert with `ovl.cast(value, dtype)`.",
+            here(),
+        )
+    arguments = [adapt(term, dtype, widen=kind is Kind.INDEX) for term in terms]
+    if dtype.is_integer:
+        _check_integer_domain(primitive, arguments[-1])
+    result = compute(primitive, *arguments)
+    return Scalar(Traced(result, bool_) if primitive.gives_bool else Traced(result, dtype, kind))
+
+
+def _check_integer_domain(primitive: Primitive, right: Operand) -> None:
+    if primitive in primitives.DIVISIONS:
+        test, fault, message = primitives.NOT_EQUAL, Fault.ZERO_DIVISION, "integer division by zero"
+    elif primitive is primitives.POWER:
+        test, fault, message = primitives.LESS_EQUAL, Fault.VALUE, "negative power of an integer"
+    else:
+        return
+    if not (isinstance(right, Const) and right.value > 0):
+        current().emit(Check(compute(test, Const(0, right.dtype), right), fault, message, here()))
+
+
+def _forward(primitive: Primitive) -> Callable[..., Any]:
+    return lambda self, *other: self._operate(primitive, self, *other)
+
+
+def _reflected(primitive: Primitive) -> Callable[..., Any]:
+    return lambda self, other: self._operate(primitive, other, self)
+
+
+class Arithmetic:
+    """Python's operators, for anything that can stand for a traced number."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+
+    def _as_term(self) -> Term:
+        raise NotImplementedError
+
+    def _operate(self, primitive: Primitive, *values: Any) -> Any:
+        return operate(primitive, *values)
+
+    __add__, __radd__ = _forward(primitives.ADD), _reflected(primitives.ADD)
+    __sub__, __rsub__ = _forward(primitives.SUBTRACT), _reflected(primitives.SUBTRACT)
+    __mul__, __rmul__ = _forward(primitives.MULTIPLY), _reflected(primitives.MULTIPLY)
+    __truediv__, __rtruediv__ = _forward(primitives.DIVIDE), _reflected(primitives.DIVIDE)
+    __floordiv__ = _forward(primitives.FLOOR_DIVIDE)
+    __rfloordiv__ = _reflected(primitives.FLOOR_DIVIDE)
+    __mod__, __rmod__ = _forward(primitives.MOD), _reflected(primitives.MOD)
+    __pow__, __rpow__ = _forward(primitives.POWER), _reflected(primitives.POWER)
+    __and__, __rand__ = _forward(primitives.AND), _reflected(primitives.AND)
+    __or__, __ror__ = _forward(primitives.OR), _reflected(primitives.OR)
+    __xor__, __rxor__ = _forward(primitives.XOR), _reflected(primitives.XOR)
+    __lt__, __gt__ = _forward(primitives.LESS), _reflected(primitives.LESS)
+    __le__, __ge__ = _forward(primitives.LESS_EQUAL), _reflected(primitives.LESS_EQUAL)
+    __neg__, __abs__ = _forward(primitives.NEGATIVE), _forward(primitives.ABSOLUTE)
+    __invert__ = _forward(primitives.INVERT)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(primitives.EQUAL, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(primitives.NOT_EQUAL, other)
+
+    def _compare(self, primitive: Primitive, other: object) -> Any:
+        if other is None or isinstance(other, (str, list, tuple)):
+            return NotImplemented
+        return self._operate(primitive, self, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __bool__(self) -> bool:
+        raise OperatorSyntaxError(
+            "Python cannot test a traced value, which has no value until the kernel runs. Instead "
+            "of `if` write `with ovl.if_(c):`; of `while`, `with ovl.while_(lambda: c):`; of "
+            "`and`, `or`, `not`, `ovl.logical_and`, `logical_or`, `logical_not`; of `0 < v < 1`, "
+            "`(0 < v) & (v < 1)`; of `min`, `max`, `ovl.minimum`, `ovl.maximum`.",
+            here(),
+        )
+
+    def _refuse_number(self, *_: object) -> Any:
+        raise OperatorTypeError(
+            "a traced value is not a Python number. Use `ovl.cast` for `int` and `float`, "
+            "`ovl.arange` for `range`, ovl's functions for those of `math`, and a tensor instead "
+            "of a list to index.",
+            here(),
+        )
+
+    __index__: Callable[..., int] = _refuse_number
+    __int__: Callable[..., int] = _refuse_number
+    __float__: Callable[..., float] = _refuse_number
+    __round__: Callable[..., Any] = _refuse_number
+
+    def _refuse_assignment(self, other: object) -> Any:
+        raise OperatorSyntaxError(
+            "`<<=` assigns only to a variable: declare `v = ovl.variable(initial, dtype)` first. "
+            "Store an element with `tensor[index] = value`, and shift with `ovl.left_shift`.",
+            here(),
+        )
+
+    __lshift__ = __rlshift__ = _refuse_assignment
+
+    def __rshift__(self, other: object) -> NoReturn:
+        raise OperatorSyntaxError("instead of `a >> b`, write `ovl.right_shift(a, b)`.", here())
+
+
+class Scalar(Arithmetic):
+    """A number that each worker computes. It keeps the value it had where it was written."""
+
+    __slots__ = ("_traced",)
+
+    def __init__(self, traced: Traced) -> None:
+        self._traced = traced
+
+    @property
+    def dtype(self) -> DType:
+        return self._traced.dtype
+
+    def _as_term(self) -> Term:
+        return self._traced
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}>"
+
+
+def _in_place(primitive: Primitive) -> Callable[..., Any]:
+    return lambda self, other: self.__ilshift__(operate(primitive, self, other))
+
+
+class Variable(Arithmetic):
+    """A worker's own number, assigned with `<<=`, `+=` and the like."""
+
+    __slots__ = ("_buffer", "_kind", "dtype")
+
+    def __init__(self, initial: Operand, dtype: DType, kind: Kind) -> None:
+        self.dtype = dtype
+        self._kind = kind
+        self._buffer = Buffer("", dtype.computed, (), Role.LOCAL)
+        current().emit(Allocate(self._buffer, initial))
+
+    def _as_term(self) -> Term:
+        trace, result = current(), Value(self._buffer.dtype)
+        trace.use(self._buffer)
+        trace.emit(Load(result, self._buffer, ()))
+        return Traced(result, self.dtype, self._kind)
+
+    def __ilshift__(self, value: Any) -> Variable:
+        operand = adapt(as_term(value), self.dtype, widen=self._kind is Kind.INDEX)
+        current().use(self._buffer)
+        current().emit(Store(self._buffer, (), operand))
+        return self
+
+    __iadd__, __isub__ = _in_place(primitives.ADD), _in_place(primitives.SUBTRACT)
+    __imul__, __itruediv__ = _in_place(primitives.MULTIPLY), _in_place(primitives.DIVIDE)
+    __ifloordiv__, __imod__ = _in_place(primitives.FLOOR_DIVIDE), _in_place(primitives.MOD)
+    __iand__, __ior__ = _in_place(primitives.AND), _in_place(primitives.OR)
+    __ixor__, __ipow__ = _in_place(primitives.XOR), _in_place(primitives.POWER)
+
+    def __repr__(self) -> str:
+        return f"<variable {self.dtype}>"
+
+
+def as_dtype(like: Any) -> DType:
+    """`DType(like)`, whose error names the user's line."""
+    try:
+        return DType(like)
+    except OperatorTypeError as error:
+        raise OperatorTypeError(str(error), here()) from None
+
+
+def variable(initial: Any, dtype: Any = None) -> Variable:
+    """A number private to the worker, starting at `initial`. Assign it with `<<=`.
+
+    `dtype` may be left out if `initial` is traced.
+    """
+    term = as_term(initial)
+    if dtype is not None:
+        dtype, kind = as_dtype(dtype), Kind.TYPED
+    elif isinstance(term, Traced):
+        dtype, kind = term.dtype, Kind.INDEX if term.kind in (Kind.INDEX, Kind.SIZE) else Kind.TYPED
+    else:
+        raise OperatorTypeError(
+            f"a variable that starts at a constant needs a dtype: `ovl.variable({term}, x.dtype)`.",
+            here(),
+        )
+    return Variable(adapt(term, dtype), dtype, kind)

@@ -1,0 +1,170 @@
+"""Runs an operator's function once, to get its program."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ovl_tf.errors import (
+    NOWHERE,
+    Location,
+    OperatorError,
+    OperatorSyntaxError,
+    OperatorTypeError,
+    OperatorValueError,
+)
+from ovl_tf.ir import text
+from ovl_tf.ir.dims import Symbol, of
+from ovl_tf.ir.nodes import Buffer, Kernel, Program, Role, nesting_depth, walk
+from ovl_tf.ir.types import DType
+from ovl_tf.ir.verify import verify
+from ovl_tf.language import frames, hooks
+from ovl_tf.language.bindings import name_definitions
+from ovl_tf.language.inputs import StaticShape
+from ovl_tf.language.recent import Recent
+from ovl_tf.language.tensors import Tensor
+from ovl_tf.language.trace import Guard, Shapes, Trace, active, check_depth
+
+
+class NoOutputsError(OperatorValueError):
+    """Every result was None, which only a gradient may do."""
+
+    count = 0
+
+
+class Subject(NamedTuple):
+    """An operator's function with its constants in place, and the dtypes it is applied to."""
+
+    name: str
+    run: Callable[[Sequence[Tensor]], Any]
+    location: Location
+    input_names: Sequence[str]
+    dtypes: Sequence[DType]
+    is_gradient: bool  # so it may return None, or one output for several inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    program: Program
+    results: tuple[int | None, ...]  # for each thing returned, its output or None
+    guards: Sequence[Guard]
+    pinned: frozenset[Symbol]
+
+
+def definition_of(function: Callable[..., Any]) -> Location:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return NOWHERE if code is None else Location(code.co_filename, code.co_firstlineno)
+
+
+def trace_program(subject: Subject, shapes: Sequence[StaticShape], hints: Shapes | None) -> Traced:
+    """Sizes that are None become symbols, whose values `hints` may give."""
+    trace = Trace(sys._getframe(), hints)
+    inputs = tuple(
+        Buffer(
+            subject.input_names[number],
+            subject.dtypes[number],
+            tuple(of(Symbol(number, k)) if size is None else size for k, size in enumerate(shape)),
+            Role.INPUT,
+        )
+        for number, shape in enumerate(shapes)
+    )
+    trace.visible.update(inputs)
+    framework = hooks.framework()
+    token = active.set(trace)
+    try:
+        with framework.plain_python() if framework else contextlib.nullcontext():
+            returned = subject.run([Tensor(buffer, buffer.dtype) for buffer in inputs])
+        return _finish(subject, trace, inputs, returned)
+    except OperatorError as error:
+        raise error.with_traceback(frames.without_our_frames(error.__traceback__)) from None
+    finally:
+        active.reset(token)
+        trace.forget_frames()
+
+
+def _finish(subject: Subject, trace: Trace, inputs: tuple[Buffer, ...], returned: Any) -> Traced:
+    trace.raise_mistake()
+    for location in trace.unentered.values():
+        raise OperatorSyntaxError("this block is never entered: write `with` before it.", location)
+    if len(trace.scopes) != 1:
+        raise OperatorSyntaxError(
+            "the operator returns from inside an `arange` loop. Leave it with `ovl.break_()`.",
+            subject.location,
+        )
+    for frame in trace.frames:
+        name_definitions(frame)
+    outputs, results = _outputs(subject, trace, returned)
+    if trace.grid is None:
+        raise OperatorValueError(
+            f"operator '{subject.name}' starts no workers. Call `pos = ovl.position_in(shape)` "
+            "once; for a single worker, the shape is `[]`.",
+            subject.location,
+        )
+    body = (*trace.preamble, *trace.close())
+    check_depth(nesting_depth(body), subject.location)
+    kernel = Kernel(subject.name, trace.grid, trace.position, body)
+    program = verify(Program(subject.name, inputs, outputs, (kernel,), tuple(trace.requirements)))
+    return Traced(_interned(program), results, trace.guards, frozenset(trace.pinned))
+
+
+def _outputs(
+    subject: Subject, trace: Trace, returned: Any
+) -> tuple[tuple[Buffer, ...], tuple[int | None, ...]]:
+    items = list(returned) if isinstance(returned, (tuple, list)) else [returned]
+    outputs: list[Buffer] = []
+    results: list[int | None] = []
+    for item in items:
+        if item is None and (subject.is_gradient or returned is None):
+            results.append(None)
+            continue
+        if not isinstance(item, Tensor) or item._buffer not in trace.outputs:
+            raise OperatorTypeError(
+                f"operator '{subject.name}' returns {item!r}, which is not an output. Declare "
+                "one with `ovl.output(shape, dtype)`, store in it, and return that.",
+                subject.location,
+            )
+        if item._buffer in outputs and not subject.is_gradient:
+            raise OperatorValueError(
+                f"operator '{subject.name}' returns an output twice. Return each once.",
+                subject.location,
+            )
+        if item._buffer not in outputs:
+            outputs.append(item._buffer)
+        results.append(outputs.index(item._buffer))
+    for buffer, location in trace.outputs.items():
+        if buffer not in outputs:
+            raise OperatorValueError(
+                f"operator '{subject.name}' does not return this output. Return every output, "
+                "alone or in a tuple.",
+                location,
+            )
+    if not outputs:
+        error = NoOutputsError(
+            f"operator '{subject.name}' has no output. Declare one with `ovl.output(shape, dtype)` "
+            "and return it.",
+            subject.location,
+        )
+        error.count = len(results)
+        raise error
+    for number, buffer in enumerate(outputs):
+        buffer.name = buffer.name or f"output{number}"
+    return tuple(outputs), tuple(results)
+
+
+_programs: Recent[object, Program] = Recent(512)
+
+
+def _interned(program: Program) -> Program:
+    """One object for equal programs, so that what later stages cache by identity is found again."""
+    statements = walk(program.kernels[0].body)
+    key = (
+        text.digest(program),
+        program.name,
+        tuple(buffer.name for buffer in program.buffers),
+        tuple(getattr(item, "location", NOWHERE) for item in (*program.requirements, *statements)),
+    )
+    return _programs.setdefault(key, program)
