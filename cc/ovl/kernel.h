@@ -1,0 +1,94 @@
+// All that an emitted CPU unit includes, and the glue between its statements and simd.h.
+#ifndef OVL_KERNEL_H_
+#define OVL_KERNEL_H_
+
+#include "ovl/abi.h"
+#include "ovl/launch.h"
+#include "ovl/simd.h"
+#include "ovl/size.h"
+#include "ovl/worker.h"
+
+#define OVL_EXPORT __attribute__((visibility("default")))
+// Inlining a kernel into its launch would lose what __restrict says about its parameters.
+#define OVL_KERNEL __attribute__((noinline))
+#define OVL_STEP __attribute__((always_inline))
+#define OVL_COMBINE(name) [](auto a, auto b) OVL_STEP { return ovl::name(a, b); }
+
+namespace ovl {
+namespace {
+
+constexpr int lane_count(int element_bytes, int registers) {
+  const int lanes = kVectorBytes / element_bytes * registers;
+  return lanes < 64 ? lanes : 64;
+}
+
+// Calls step(first, active) on each vector of [begin, end), whose length is a multiple of Multiple.
+template <class MaskType, int Multiple, class Step>
+OVL_INLINE bool for_lanes(int64_t begin, int64_t end, const Step& step) {
+  constexpr int kLanes = MaskType::kLanes;
+  if (end <= begin) return true;
+  for (; end - begin >= kLanes; begin += kLanes) {
+    if (!step(begin, All{})) return false;
+  }
+  if constexpr (Multiple % kLanes != 0) {
+    if (begin < end) return step(begin, first_lanes<MaskType>(end - begin));
+  }
+  return true;
+}
+
+// The same, with one copy of the step instead of two.
+template <class MaskType, class Step>
+OVL_INLINE bool for_masked_lanes(int64_t begin, int64_t end, const Step& step) {
+  constexpr int64_t kLanes = MaskType::kLanes;
+  for (; begin < end; begin += kLanes) {
+    if (!step(begin, first_lanes<MaskType>(minimum(end - begin, kLanes)))) return false;
+  }
+  return true;
+}
+
+template <int N>
+OVL_INLINE auto in_range(Vec<int64_t, N> index, Vec<int64_t, N> size) {
+  return less(cast<uint64_t>(index), cast<uint64_t>(size));
+}
+
+template <int N>
+OVL_INLINE auto range_length(Vec<int64_t, N> start, Vec<int64_t, N> stop, Vec<int64_t, N> step) {
+  int64_t lengths[N];
+  for (int k = 0; k < N; ++k) {
+    lengths[k] = ovl::range_length(lane(start, k), lane(stop, k), lane(step, k));
+  }
+  return load<N>(lengths, All{});
+}
+
+template <class T>
+OVL_INLINE void accumulate(T* p, T value) {
+  *p = add(*p, value);
+}
+
+template <class T, int N, class Active>
+OVL_INLINE void add_strided(T* p, int64_t stride, Vec<T, N> value, Active active) {
+  if (stride != 0) return scatter_add(p, ramp<N>(0, stride), value, active);
+  accumulate(p, reduce(where(active, value, splat<N>(T(0))), OVL_COMBINE(add)));
+}
+
+// A local tensor whose contents differ between lanes keeps the lanes of each element together.
+
+template <int N>
+OVL_INLINE Vec<int64_t, N> interleave(Vec<int64_t, N> offsets) {
+  return left_shift(offsets, splat<N>(int64_t{__builtin_ctz(N)})) + ramp<N>(0, 1);
+}
+
+template <int N, class T, class Value>
+OVL_INLINE void fill_lanes(T* data, int64_t count, Value value) {
+  for (int64_t k = 0; k < count; ++k) store(data + k * N, value, All{});
+}
+
+template <int N, class T, class Value, class Active>
+OVL_INLINE void blend_into(T* p, Value value, Active active) {
+  store(p, where(active, value, load<N>(p, All{})), All{});
+}
+
+}  // namespace
+}  // namespace ovl
+
+#endif  // OVL_KERNEL_H_

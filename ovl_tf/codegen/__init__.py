@@ -1,0 +1,1 @@
+"""Prints lowered programs as source code. The decisions were made in `passes`."""

@@ -1,0 +1,159 @@
+"""Prints a whole op behind the ABI of cc/ovl/abi.h: signature, shape function and kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ovl_tf.codegen.cpu import CpuKernel
+from ovl_tf.codegen.spelling import c_type
+from ovl_tf.codegen.statements import Source
+from ovl_tf.ir import dims, equalities, faults
+from ovl_tf.ir.dims import Shape, Symbol
+from ovl_tf.ir.faults import Site
+from ovl_tf.ir.nodes import Buffer, Program
+from ovl_tf.passes.pipeline import Lowered, lower
+from ovl_tf.passes.vectorize import Plan, plan_kernel
+
+INCLUDES = '#include "ovl/kernel.h"\n'
+_ENTRY_POINT = 'extern "C" OVL_EXPORT const OvlOp* ovl_op() { return GetOp(); }\n'
+
+
+@dataclass(frozen=True, eq=False)
+class CpuUnit:
+    definitions: str  # end with `const OvlOp* GetOp()`, and belong in a namespace of their own
+    sites: Sequence[Site]
+    plans: Sequence[Plan]
+
+    @property
+    def source(self) -> str:
+        """A file that builds into a library for the cache."""
+        return f"{INCLUDES}\nnamespace {{\n\n{self.definitions}\n}}  // namespace\n\n{_ENTRY_POINT}"
+
+
+@functools.lru_cache(maxsize=256)
+def emit_cpu_unit(program: Program, opt_level: int) -> CpuUnit:
+    lowered = lower(program)
+    source = Source(lowered.program)
+    source.sites += [faults.requirement_site(program.name, r) for r in program.requirements]
+    plans = [plan_kernel(kernel, opt_level) for kernel in lowered.program.kernels]
+    kernels = [CpuKernel(source, lowered.program, plan) for plan in plans]
+    for kernel in kernels:
+        kernel.print_function()
+    printer = OpPrinter(source, lowered)
+    printer.print_shape_function()
+    with source.writer.block(printer.RUN):
+        printer.print_buffers()
+        for kernel in kernels:
+            kernel.print_launch()
+        source.writer.line("return true;")
+    printer.print_op()
+    return CpuUnit(source.writer.text(), source.sites, plans)
+
+
+class OpPrinter:
+    """The parts of a unit that do not depend on where its kernels run."""
+
+    RUN = "bool Run(const OvlHost* host, const OvlTensor* inputs, OvlFailure* failure)"
+
+    def __init__(self, source: Source, lowered: Lowered) -> None:
+        self._writer, self._spelling = source.writer, source.spelling
+        self._lowered, self._traced = lowered, lowered.source
+        solved = equalities.solve(self._traced.requirements)
+        self._output_shapes = [
+            tuple(dims.substitute(dim, solved) for dim in buffer.shape)
+            for buffer in self._traced.outputs
+        ]
+
+    def _print_sizes(self, shape_of_input: str) -> None:
+        for number, buffer in enumerate(self._traced.inputs):
+            for axis, dim in enumerate(buffer.shape):
+                if not isinstance(dim, int):
+                    name = self._spelling.atom(Symbol(number, axis))
+                    size = f"{shape_of_input.format(number)}[{axis}]"
+                    self._writer.line(f"const ovl::Size {name} = ovl::Size::given({size});")
+
+    def print_shape_function(self) -> None:
+        writer, checked = self._writer, self._spelling.checked
+        parameters = [
+            "const int64_t* const* inputs",
+            "int64_t* const* outputs",
+            "OvlFailure* failure",
+        ]
+        with writer.block(writer.call("bool InferShapes", parameters)):
+            self._print_sizes("inputs[{}]")
+            for site, need in enumerate(self._traced.requirements):
+                function = "require_equal" if need.relation == "==" else "require_at_least"
+                arguments = f"{checked(need.left)}, {checked(need.right)}, {site}, failure"
+                writer.line(f"if (!ovl::{function}({arguments})) return false;")
+            for number, shape in enumerate(self._output_shapes):
+                sizes = ", ".join(map(checked, shape))
+                if shape:
+                    call = f"ovl::set_shape(outputs[{number}], {{{sizes}}}, failure)"
+                    writer.line(f"if (!{call}) return false;")
+            writer.line("return true;")
+        writer.line()
+
+    def print_buffers(self) -> None:
+        """Checks the sizes, and makes every buffer that the kernels use."""
+        writer, name, program = self._writer, self._spelling.name, self._lowered.program
+        shapes = ", ".join(f"inputs[{k}].shape" for k in range(len(program.inputs))) or "nullptr"
+        rank = max(1, *map(len, self._output_shapes))
+        rows = ", ".join(f"shapes[{k}]" for k in range(len(program.outputs)))
+        writer.line(f"const int64_t* const input_shapes[] = {{{shapes}}};")
+        writer.line(f"int64_t shapes[{len(program.outputs)}][{rank}];")
+        writer.line(f"int64_t* const output_shapes[] = {{{rows}}};")
+        writer.line("if (!InferShapes(input_shapes, output_shapes, failure)) return false;")
+        self._print_sizes("inputs[{}].shape")
+        writer.line("ovl::Launch launch(host, failure);")
+        for number, buffer in enumerate(program.inputs):
+            pointer = f"static_cast<const {c_type(buffer.dtype)}*>(inputs[{number}].data)"
+            writer.line(f"const auto {name(buffer)} = {pointer};")
+        for number, buffer in enumerate(program.outputs):
+            self._print_output(number, buffer)
+        for buffer in program.scratch:
+            memory, size = self._spelling.fresh("memory"), self._spelling.checked(buffer.shape[0])
+            writer.line(f"const ovl::Scratch<{c_type(buffer.dtype)}> {memory}(launch, {size});")
+            writer.line(f"const auto {name(buffer)} = {memory}.data();")
+            writer.line(f"if ({name(buffer)} == nullptr) return false;")
+        for buffer in self._lowered.zeroed:
+            size = self._spelling.checked(buffer.shape[0])
+            writer.line(f"if (!launch.fill_zeros({name(buffer)}, {size})) return false;")
+
+    def _print_output(self, number: int, buffer: Buffer) -> None:
+        name = self._spelling.name(buffer)
+        if buffer.alias_of is None:
+            self._writer.line(f"{c_type(buffer.dtype)}* {name};")
+            call = f"launch.allocate_output({number}, shapes[{number}], &{name})"
+        else:
+            original = self._spelling.name(self._lowered.program.inputs[buffer.alias_of])
+            self._writer.line(f"const auto {name} = {original};")
+            call = f"launch.alias_output({number}, shapes[{number}], {buffer.alias_of})"
+        self._writer.line(f"if (!{call}) return false;")
+
+    def print_op(self) -> None:
+        writer, traced = self._writer, self._traced
+        writer.line()
+        with writer.block("const OvlOp* GetOp()"):
+            inputs = self._print_types("Input", traced.inputs, [b.shape for b in traced.inputs])
+            outputs = self._print_types("Output", traced.outputs, self._output_shapes)
+            counts = f"{len(traced.inputs)}, {len(traced.outputs)}"
+            fields = f"kOvlAbiVersion, {counts}, {inputs}, {outputs}, InferShapes, Run"
+            writer.line(f"static const OvlOp kOp = {{{fields}}};")
+            writer.line("return &kOp;")
+
+    def _print_types(self, role: str, buffers: Sequence[Buffer], shapes: Sequence[Shape]) -> str:
+        entries = []
+        for number, (buffer, shape) in enumerate(zip(buffers, shapes, strict=True)):
+            array = f"k{role}Shape{number}" if shape else "nullptr"
+            if shape:
+                known = (dim if isinstance(dim, int) and dim >= 0 else None for dim in shape)
+                sizes = ", ".join("kOvlUnknownSize" if dim is None else str(dim) for dim in known)
+                self._writer.line(f"static const int64_t {array}[] = {{{sizes}}};")
+            entries.append(f"{{kOvl{buffer.dtype.name.capitalize()}, {len(shape)}, {array}}},")
+        if not entries:
+            return "nullptr"
+        with self._writer.block(f"static const OvlTensorType k{role}s[] =", ";"):
+            self._writer.line("\n".join(entries))
+        return f"k{role}s"

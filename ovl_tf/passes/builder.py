@@ -1,0 +1,140 @@
+"""Builds blocks of IR, folding constants and reusing what is already computed on the way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+
+from ovl_tf.errors import NOWHERE, Location
+from ovl_tf.ir import primitives as p
+from ovl_tf.ir.nodes import (
+    FALSE,
+    TRUE,
+    Allocate,
+    Block,
+    Buffer,
+    Check,
+    Compute,
+    If,
+    Load,
+    Loop,
+    Operand,
+    Role,
+    Statement,
+    Store,
+    Value,
+    stored_buffers,
+)
+from ovl_tf.ir.primitives import Primitive
+from ovl_tf.ir.types import DType
+from ovl_tf.passes.folding import fold
+from ovl_tf.passes.scoped import Scoped
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._statements: list[Statement] = []
+        # Keyed by a computation, an element of a read-only buffer, a variable or a condition.
+        self._known: Scoped[Hashable, Operand] = Scoped()
+        self._definitions: dict[Operand, Compute] = {}
+
+    def definition(self, operand: Operand) -> Compute | None:
+        return self._definitions.get(operand)
+
+    def compute(
+        self, primitive: Primitive, *arguments: Operand, dtype: DType | None = None, name: str = ""
+    ) -> Operand:
+        dtype = dtype or primitive.result_dtype([argument.dtype for argument in arguments])
+        key = primitive, arguments, dtype
+        result = self._known.get(key) or fold(self, primitive, arguments, dtype)
+        if result is None:
+            result = self._known[key] = Value(dtype, name)
+            self._definitions[result] = Compute(result, primitive, arguments)
+            self._statements.append(self._definitions[result])
+        return result
+
+    def load(
+        self,
+        buffer: Buffer,
+        index: tuple[Operand, ...] = (),
+        location: Location = NOWHERE,
+        name: str = "",
+    ) -> Operand:
+        key = buffer, index
+        result = self._known.get(key)
+        if result is None:
+            result = Value(buffer.dtype.computed, name)
+            self._statements.append(Load(result, buffer, index, location))
+            if buffer.is_variable or buffer.role is not Role.LOCAL:
+                self._known[key] = result
+        return result
+
+    def store(
+        self,
+        buffer: Buffer,
+        index: tuple[Operand, ...],
+        value: Operand,
+        location: Location = NOWHERE,
+        accumulate: bool = False,
+    ) -> None:
+        if buffer.is_variable:
+            if self._known.get((buffer, ())) == value:
+                return
+            self._known[buffer, ()] = value
+        self._statements.append(Store(buffer, index, value, location, accumulate))
+
+    def allocate(self, buffer: Buffer, fill: Operand) -> None:
+        if buffer.is_variable:
+            self._known[buffer, ()] = fill
+        self._statements.append(Allocate(buffer, fill))
+
+    def variable(self, initial: Operand, name: str = "") -> Buffer:
+        buffer = Buffer(name, initial.dtype, (), Role.LOCAL)
+        self.allocate(buffer, initial)
+        return buffer
+
+    def check(self, check: Check) -> None:
+        if self.decided(check.condition) != TRUE:
+            self._statements.append(check)
+            self._known[check.condition] = TRUE
+
+    def decided(self, condition: Operand) -> Operand:
+        """The condition, or the constant that an enclosing branch or a check makes it."""
+        return self._known.get(condition) or condition
+
+    @contextlib.contextmanager
+    def block(self, changing: Iterable[Buffer] = ()) -> Iterator[list[Statement]]:
+        """Collects statements. A loop's body names the buffers that earlier passes may change."""
+        outer, self._statements = self._statements, []
+        with self._known.scope():
+            self._forget(changing)
+            yield self._statements
+        self._statements = outer
+
+    @contextlib.contextmanager
+    def arm(self, condition: Operand, holds: bool = True) -> Iterator[list[Statement]]:
+        """A block for one side of a branch."""
+        with self.block() as statements:
+            self._known[condition] = TRUE if holds else FALSE
+            yield statements
+
+    def branch(
+        self, condition: Operand, then: Iterable[Statement], otherwise: Iterable[Statement] = ()
+    ) -> None:
+        arms: tuple[Block, Block] = tuple(then), tuple(otherwise)
+        if not arms[0] and arms[1]:
+            condition, arms = self.compute(p.INVERT, condition), (arms[1], ())
+        if arms[0]:
+            self._statements.append(If(condition, *arms))
+            self._forget(stored_buffers(arms[0] + arms[1]))
+
+    def loop(
+        self, index: Value, count: Operand, body: Iterable[Statement], running: Buffer | None = None
+    ) -> None:
+        loop = Loop(index, count, tuple(body), running)
+        self._statements.append(loop)
+        self._forget(stored_buffers(loop.body))
+
+    def _forget(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            self._known[buffer, ()] = None

@@ -1,0 +1,54 @@
+"""The passes in order: from a traced program to one that a back end can print."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ovl_tf.errors import OperatorValueError
+from ovl_tf.ir.nodes import Buffer, Program
+from ovl_tf.ir.verify import verify
+from ovl_tf.passes.bounds import check_bounds
+from ovl_tf.passes.branchless import remove_branches
+from ovl_tf.passes.coverage import buffers_to_zero
+from ovl_tf.passes.dead_code import remove_dead_code
+from ovl_tf.passes.flatten import flatten_buffers, merge_axes
+from ovl_tf.passes.simplify import simplify
+from ovl_tf.passes.split_locals import split_locals
+from ovl_tf.passes.wide_sums import widen_sums
+
+OPT_LEVELS = (0, 1, 2, 3)
+
+_PASSES: tuple[Callable[[Program], Program], ...] = (
+    widen_sums,
+    simplify,
+    split_locals,
+    check_bounds,
+    remove_dead_code,
+    remove_branches,
+    flatten_buffers,
+    remove_dead_code,
+    merge_axes,
+    remove_dead_code,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    source: Program  # for the signature, the shapes and the requirements
+    program: Program  # flat buffers, and no access that can be out of range
+    zeroed: list[Buffer]  # to fill before the first kernel
+
+
+def check_opt_level(opt_level: int) -> None:
+    if opt_level not in OPT_LEVELS:
+        raise OperatorValueError(f"opt_level must be 0, 1, 2 or 3, not {opt_level!r}.")
+
+
+@functools.lru_cache(maxsize=256)
+def lower(source: Program) -> Lowered:
+    program = source
+    for rewrite in _PASSES:
+        program = verify(rewrite(program))
+    return Lowered(source, program, buffers_to_zero(program))

@@ -1,0 +1,248 @@
+"""Chooses what the lanes of a CPU vector are: neighbouring workers, or a loop's passes.
+
+The choice is by an estimate of the instructions each way takes. It changes no statement: the
+emitter reads the plan.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from ovl_tf.ir import dims
+from ovl_tf.ir import primitives as p
+from ovl_tf.ir.dims import Dim
+from ovl_tf.ir.nodes import (
+    Allocate,
+    Block,
+    Buffer,
+    Compute,
+    If,
+    Kernel,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    Value,
+    dim_operand,
+    operand_dim,
+    walk,
+)
+from ovl_tf.ir.types import bool_, int64
+from ovl_tf.passes.affine import Forms
+from ovl_tf.passes.dependence import Accumulator, Dependent, accumulators_of
+from ovl_tf.passes.lanes import Lanes
+
+_REGISTER_BYTES = 32  # for estimates only: the code is built for the width of its host
+_UNKNOWN_PASSES = 32
+_MAX_SUNK_WORKERS = 64
+_MAX_PRIVATE_ELEMENTS = 1 << 16
+_MAX_DUPLICATED_STATEMENTS = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A block that runs for several consecutive values of `index` at once."""
+
+    index: Value
+    lanes: Lanes
+    element_bytes: int  # of the type that fills a register
+    registers: int  # per vector; several hide the latency of a carried value
+    accumulators: dict[Buffer, Accumulator]
+    is_compact: bool  # small enough to compile twice, for whole vectors and for the last one
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    kernel: Kernel
+    workers: Region | None = None  # along the grid's last axis
+    loops: dict[Loop, Region] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def plan_kernel(kernel: Kernel, opt_level: int) -> Plan:
+    """Level 1 keeps each worker's order of operations; level 2 may regroup sums."""
+    if opt_level < 1:
+        return Plan(kernel, notes=["not vectorised: opt_level is 0"])
+    planner = _LoopPlanner(kernel, opt_level >= 2)
+    cost = planner.cost(kernel.body) * math.prod(map(_extent, kernel.grid))
+    best = Plan(kernel, None, planner.regions, planner.notes)
+    obstacle = _obstacle(kernel.body) if kernel.grid else "there is only one"
+    candidate: Kernel | None = None if obstacle else kernel
+    while candidate is not None:
+        region, steps = _region(candidate.body, candidate.position[-1], candidate.grid[-1], {})
+        steps *= math.prod(map(_extent, candidate.grid[:-1]))
+        if steps < cost:
+            note = f"vectorised across workers, along {_title(region.index, 'the last axis')}"
+            best, cost = Plan(candidate, region, notes=[note]), steps
+        candidate = _sink_last_axis(candidate, kernel)
+    if best.workers is None:
+        reason = obstacle or "neighbours use scattered elements, or there are too few"
+        best.notes.insert(0, f"workers are not vectorised: {reason}")
+    return best
+
+
+def work_per_worker(block: Block) -> Dim:
+    """Scalar instructions, roughly: what decides how many threads a launch is worth."""
+    total: Dim = 0
+    for statement in block:
+        if isinstance(statement, Loop):
+            count = operand_dim(statement.count) if statement.running is None else None
+            total += work_per_worker(statement.body) * (_UNKNOWN_PASSES if count is None else count)
+        elif isinstance(statement, If):
+            total += 1 + work_per_worker(statement.then) + work_per_worker(statement.otherwise)
+        elif isinstance(statement, Allocate):
+            total += dims.product(statement.buffer.shape)
+        elif isinstance(statement, (Load, Store)):
+            total += 0 if statement.buffer.is_variable else 4
+        else:
+            total += statement.primitive.cost if isinstance(statement, Compute) else 1
+    return total
+
+
+def _title(index: Value, otherwise: str) -> str:
+    return f"`{index.name}`" if index.name else otherwise
+
+
+def _extent(dim: Dim | None) -> int:
+    return _UNKNOWN_PASSES if dim is None else min(max(dims.typical(dim), 1), 1 << 20)
+
+
+def _passes(loop: Loop) -> int:
+    return _extent(operand_dim(loop.count) if loop.running is None else None)
+
+
+def _obstacle(block: Block) -> str | None:
+    for statement in walk(block):
+        if isinstance(statement, Allocate):
+            size = dims.product(statement.buffer.shape)
+            if isinstance(size, int) and size > _MAX_PRIVATE_ELEMENTS:
+                return f"`{statement.buffer.name}` is too large to have a copy per lane"
+    return None
+
+
+def _sink_last_axis(kernel: Kernel, original: Kernel) -> Kernel | None:
+    """A short last axis becomes a loop in each worker, so that lanes run along the one before."""
+    sunk = dims.product(original.grid[len(kernel.grid) - 1 :])
+    if len(kernel.grid) < 2 or not isinstance(sunk, int) or sunk > _MAX_SUNK_WORKERS:
+        return None
+    loop = Loop(kernel.position[-1], dim_operand(kernel.grid[-1]), kernel.body)
+    return Kernel(kernel.name, kernel.grid[:-1], kernel.position[:-1], (loop,))
+
+
+class _LoopPlanner:
+    """Vectorises the loops of a scalar worker where that pays."""
+
+    def __init__(self, kernel: Kernel, is_allowed: bool) -> None:
+        self._forms = Forms(kernel.body)
+        self._is_allowed = is_allowed
+        self.regions: dict[Loop, Region] = {}
+        self.notes: list[str] = []
+
+    def cost(self, block: Block) -> float:
+        total = 0.0
+        for statement in block:
+            if isinstance(statement, Loop):
+                total += self._loop(statement)
+            elif isinstance(statement, If):
+                total += 4 + (self.cost(statement.then) + self.cost(statement.otherwise)) / 2
+            else:
+                total += _scalar_cost(statement)
+        return total
+
+    def _loop(self, loop: Loop) -> float:
+        regions, notes = dict(self.regions), len(self.notes)
+        cost = _passes(loop) * (2 + self.cost(loop.body))
+        title = f"the loop over {_title(loop.index, 'an unnamed index')}"
+        try:
+            if not self._is_allowed:
+                raise Dependent("opt_level is below 2")
+            if obstacle := _obstacle(loop.body):
+                raise Dependent(obstacle)
+            carried = accumulators_of(loop, self._forms)
+        except Dependent as reason:
+            self.notes.insert(notes, f"{title} is not vectorised: {reason}")
+            return cost
+        region, steps = _region(loop.body, loop.index, operand_dim(loop.count), carried)
+        steps += 8 * len(carried)
+        if steps >= cost:
+            self.notes.insert(notes, f"{title} is not vectorised: it would not be faster")
+            return cost
+        kinds = {"a scan" if item.scan else "a reduction" for item in carried.values()}
+        self.notes[notes:] = [" with ".join([f"{title} is vectorised", *sorted(kinds)])]
+        self.regions = {**regions, loop: region}
+        return steps
+
+
+def _scalar_cost(statement: Statement) -> float:
+    if isinstance(statement, Compute):
+        return statement.primitive.cost
+    if isinstance(statement, Allocate):
+        return _extent(dims.product(statement.buffer.shape)) / 4
+    return 0 if isinstance(statement, (Load, Store)) and statement.buffer.is_variable else 1
+
+
+def _region(
+    body: Block, index: Value, count: Dim | None, accumulators: dict[Buffer, Accumulator]
+) -> tuple[Region, float]:
+    """The region, and the cost of running it for the whole `count`."""
+    lanes = Lanes(body, index, tuple(accumulators))
+    statements = list(walk(body))
+    element_bytes = _element_bytes(statements, lanes)
+    width = _REGISTER_BYTES // element_bytes
+    scans = sum(item.scan is not None for item in accumulators.values())
+    step = 2 + 6 * scans + _step_cost(body, lanes, width)
+    is_carried = bool(accumulators) or any(isinstance(s, Loop) for s in statements)
+    is_regular = all(
+        s.buffer.is_variable
+        or (s.buffer not in lanes.private and lanes.stride(s.index[0]) in (0, 1))
+        for s in statements
+        if isinstance(s, (Load, Store))
+    )
+    registers = 1
+    if is_carried and is_regular and len(statements) <= 64 and _extent(count) >= 8 * width:
+        registers = 4 if _extent(count) >= 16 * width else 2
+    is_compact = len(statements) <= _MAX_DUPLICATED_STATEMENTS
+    region = Region(index, lanes, element_bytes, registers, accumulators, is_compact)
+    return region, step * math.ceil(_extent(count) / width)
+
+
+def _element_bytes(statements: list[Statement], lanes: Lanes) -> int:
+    results = [s.result for s in statements if isinstance(s, (Compute, Load))]
+    dtypes = {result.dtype for result in results if lanes.stride(result) is None}
+    dtypes |= {s.value.dtype for s in statements if isinstance(s, Store) and s.index}
+    floats = [dtype.size for dtype in dtypes if dtype.is_float]
+    # An int64 beside narrower data is usually an index, and can afford to span two registers.
+    data = [dtype.size for dtype in dtypes if dtype not in (int64, bool_)]
+    size = min(floats) if floats else max(data, default=8 if int64 in dtypes else 1)
+    return max(size, 4) if int64 in dtypes else size
+
+
+def _step_cost(block: Block, lanes: Lanes, width: int) -> float:
+    total = 0.0
+    for statement in block:
+        if isinstance(statement, Loop):
+            each = 2 + 3 * lanes.is_masked(statement) + _step_cost(statement.body, lanes, width)
+            total += _passes(statement) * each
+        elif isinstance(statement, If):
+            both = _step_cost(statement.then + statement.otherwise, lanes, width)
+            total += 4 + (both if lanes.is_masked(statement) else both / 2)
+        else:
+            total += _scalar_cost(statement) * _lane_factor(statement, lanes, width)
+    return total
+
+
+def _lane_factor(statement: Statement, lanes: Lanes, width: int) -> float:
+    """How many times the scalar statement's cost the vector one has."""
+    if isinstance(statement, Compute) and lanes.stride(statement.result) is None:
+        dtype = statement.arguments[-1].dtype
+        by_lane = (*p.DIVISIONS, p.POWER) if dtype.is_integer else (p.FLOOR_DIVIDE, p.MOD, p.FMOD)
+        if statement.primitive in by_lane:
+            return width
+        return max(1, max(dtype.size, statement.result.dtype.size) * width / _REGISTER_BYTES)
+    if isinstance(statement, (Load, Store)) and statement.index:
+        stride = lanes.stride(statement.index[0])
+        if stride == 0 or (stride in (1, -1) and statement.buffer not in lanes.private):
+            return 1
+        return width * (1.5 if isinstance(statement, Load) else 2.5)
+    return width if isinstance(statement, Allocate) and statement.buffer.shape else 1
