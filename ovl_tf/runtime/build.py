@@ -10,6 +10,7 @@ from ovl_tf.runtime.toolchain import Compiler, ToolchainError, find_compiler
 _LIBRARY_FLAGS = ("-std=c++17", "-fvisibility=hidden", "-fPIC", "-shared", "-pipe")
 _UNIT_FLAGS = (
     "-O2",
+    "-mtune=generic",  # GCC's tuning for some AMD processors splits every wide store in two
     "-fwrapv",
     "-ffp-contract=off",
     "-fno-math-errno",

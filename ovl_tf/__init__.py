@@ -1,0 +1,182 @@
+"""Python kernels as fast TensorFlow ops. TensorFlow itself is imported on first use."""
+
+import importlib
+import logging
+from typing import Any
+
+from ovl_tf._tensorflow import as_tensorflow, export
+from ovl_tf._version import version
+from ovl_tf.errors import OperatorError
+from ovl_tf.ir.types import (
+    DType,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from ovl_tf.language.branches import check, elif_, else_, if_
+from ovl_tf.language.functions import (
+    absolute,
+    arccos,
+    arcsin,
+    arctan,
+    arctan2,
+    cast,
+    ceil,
+    cos,
+    cosh,
+    epsilon,
+    erf,
+    exp,
+    expm1,
+    floor,
+    fmod,
+    isfinite,
+    isinf,
+    isnan,
+    left_shift,
+    log,
+    log1p,
+    log10,
+    logical_and,
+    logical_not,
+    logical_or,
+    lowest_value,
+    max_value,
+    maximum,
+    min_value,
+    minimum,
+    power,
+    right_shift,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    sinh,
+    sqrt,
+    stop_gradient,
+    tan,
+    tanh,
+    where,
+)
+from ovl_tf.language.loops import arange, break_, continue_, while_
+from ovl_tf.language.operators import Operator, gradient, operator
+from ovl_tf.language.scalars import variable
+from ovl_tf.language.shapes import TensorType
+from ovl_tf.language.tensors import ones, output, output_like, position_in, scatter_add, zeros
+from ovl_tf.runtime.cache import cache_directory, clear_op_cache
+from ovl_tf.runtime.evaluate import evaluate, profile
+from ovl_tf.runtime.explain import explain
+
+# isort: split
+# The standard operators are written with the names above.
+from ovl_tf import stdops
+
+__all__ = [
+    "DType",
+    "Operator",
+    "OperatorError",
+    "TensorType",
+    "absolute",
+    "arange",
+    "arccos",
+    "arcsin",
+    "arctan",
+    "arctan2",
+    "as_tensorflow",
+    "bfloat16",
+    "bool_",
+    "break_",
+    "cache_directory",
+    "cast",
+    "ceil",
+    "check",
+    "clear_op_cache",
+    "continue_",
+    "cos",
+    "cosh",
+    "elif_",
+    "else_",
+    "epsilon",
+    "erf",
+    "evaluate",
+    "exp",
+    "explain",
+    "expm1",
+    "export",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
+    "fmod",
+    "gradient",
+    "if_",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "left_shift",
+    "log",
+    "log1p",
+    "log10",
+    "logger",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "lowest_value",
+    "max_value",
+    "maximum",
+    "min_value",
+    "minimum",
+    "ones",
+    "operator",
+    "output",
+    "output_like",
+    "position_in",
+    "power",
+    "profile",
+    "right_shift",
+    "round",
+    "rsqrt",
+    "scatter_add",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "stdops",
+    "stop_gradient",
+    "tan",
+    "tanh",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "variable",
+    "version",
+    "where",
+    "while_",
+    "zeros",
+]
+__version__ = version
+
+logger = logging.getLogger("ovl_tf")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return importlib.import_module("ovl_tf.layers")
+    raise AttributeError(f"module 'ovl_tf' has no attribute {name!r}")

@@ -1,0 +1,44 @@
+"""The public functions that need TensorFlow, which they import when first called."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ovl_tf.language import hooks
+from ovl_tf.language.operators import keep_from_autograph
+
+
+@functools.cache
+def _framework() -> Any:
+    from ovl_tf.tf.convert import TensorFlow
+
+    return TensorFlow()
+
+
+# Nobody can hold a TensorFlow tensor before importing it.
+hooks.framework = lambda: _framework() if sys.modules.get("tensorflow") else None
+
+
+@keep_from_autograph
+def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
+    """The tensors for `outs`: one if there is one output, and otherwise a list.
+
+    It works eagerly, in `tf.function` and in `tf.compat.v1` graphs. Each operator becomes an op of
+    its own, recorded on the gradient tapes that are active now.
+    """
+    return _framework().convert(outs, opt_level)
+
+
+@keep_from_autograph
+def export(source: Any, directory: str | os.PathLike[str]) -> Path:
+    """Writes the ops behind the handles `source` as standalone C++, and builds them.
+
+    Returns the library, for `tf.load_op_library`.
+    """
+    from ovl_tf.tf.export import export_handles
+
+    return export_handles(source, Path(directory))

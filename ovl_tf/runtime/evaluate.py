@@ -1,0 +1,130 @@
+"""Running handles on NumPy arrays, without TensorFlow."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ovl_tf.codegen.unit import emit_cpu_unit
+from ovl_tf.errors import OperatorTypeError, OperatorValueError
+from ovl_tf.ir.graph import Step
+from ovl_tf.ir.interpreter import interpret
+from ovl_tf.ir.nodes import Program
+from ovl_tf.language.handles import Arguments, outputs_of, to_graph, unwrap
+from ovl_tf.language.inputs import Input
+from ovl_tf.language.operators import keep_from_autograph
+from ovl_tf.passes.pipeline import check_opt_level
+from ovl_tf.runtime import build, runner
+
+Array = NDArray[Any]
+
+
+class Executable(Protocol):
+    def run(self, inputs: Sequence[Array]) -> list[Array]: ...
+
+    def time(self, inputs: Sequence[Array], iterations: int) -> tuple[list[Array], Array]:
+        """The outputs, and the milliseconds of each iteration."""
+
+
+class _Interpreted:
+    def __init__(self, program: Program, opt_level: int) -> None:
+        self.run = functools.partial(interpret, program)
+
+    def time(self, inputs: Sequence[Array], iterations: int) -> tuple[list[Array], Array]:
+        marks = [time.perf_counter()]
+        for _ in range(iterations):
+            outputs = self.run(inputs)
+            marks.append(time.perf_counter())
+        return outputs, np.diff(marks) * 1e3
+
+
+@functools.lru_cache(maxsize=1024)
+class _Compiled:
+    def __init__(self, program: Program, opt_level: int) -> None:
+        unit = emit_cpu_unit(program, opt_level)
+        self._sites = unit.sites
+        self._unit = runner.Unit(build.build_unit(unit.source, f"operator {program.name!r}"))
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._worded(self._unit.run, inputs)  # type: ignore[no-any-return]
+
+    def time(self, inputs: Sequence[Array], iterations: int) -> tuple[list[Array], Array]:
+        return self._worded(self._unit.time, inputs, iterations)  # type: ignore[no-any-return]
+
+    def _worded(self, call: Callable[..., Any], inputs: Sequence[Array], *more: int) -> Any:
+        try:
+            return call(inputs, *more)
+        except runner.UnitFailure as failure:
+            shapes = [array.shape for array in inputs]
+            raise self._sites[failure.site].error(failure.first, failure.second, shapes) from None
+
+
+_TARGETS: dict[str, Callable[[Program, int], Any]] = {"cpp": _Compiled, "python": _Interpreted}
+
+
+def _dense(array: Array) -> Array:
+    return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+
+
+def _array_of(item: Input) -> Array:
+    if not item.is_eager:
+        raise OperatorTypeError(
+            "a graph's tensor has no value to evaluate. Inside `tf.function`, use "
+            "`ovl.as_tensorflow`."
+        )
+    return _dense(np.asarray(item.value))
+
+
+def _run(
+    outs: Any,
+    target_language: str,
+    opt_level: int,
+    call: Callable[[str, Executable, list[Array]], Sequence[Array]],
+) -> list[Array | None]:
+    if not isinstance(target_language, str) or target_language not in _TARGETS:
+        known = ", ".join(map(repr, _TARGETS))
+        raise OperatorValueError(
+            f"target_language must be one of {known}, not {target_language!r}."
+        )
+    check_opt_level(opt_level)
+    arguments = Arguments()
+    graph, _ = to_graph(outputs_of(outs), arguments)
+
+    def run_step(step: Step, inputs: list[Array]) -> Sequence[Array]:
+        return call(step.program.name, _TARGETS[target_language](step.program, opt_level), inputs)
+
+    return graph.run([_array_of(item) for item in arguments.inputs], run_step, _dense)
+
+
+@keep_from_autograph
+def evaluate(outs: Any, target_language: str = "cpp", opt_level: int = 3) -> Any:
+    """The values of `outs`: a NumPy array if there is one output, and otherwise a list of them.
+
+    The target "python" is a slow interpreter that also reports conflicting stores.
+    """
+    return unwrap(_run(outs, target_language, opt_level, lambda _, op, inputs: op.run(inputs)))
+
+
+@keep_from_autograph
+def profile(
+    outs: Any, target_language: str = "cpp", profiling_iterations: int = 10, opt_level: int = 3
+) -> tuple[list[Any], dict[str, Array]]:
+    """The values of `outs` as a list, and each kernel's time in milliseconds per iteration."""
+    if not isinstance(profiling_iterations, (int, np.integer)) or profiling_iterations < 1:
+        raise OperatorValueError(
+            f"profiling_iterations must be a positive int, not {profiling_iterations!r}."
+        )
+    times: dict[str, Array] = {}
+
+    def time_step(name: str, op: Executable, inputs: list[Array]) -> Sequence[Array]:
+        titles = (f"{name}_{k}" if k > 1 else name for k in range(1, len(times) + 2))
+        title = next(title for title in titles if title not in times)
+        outputs, times[title] = op.time(inputs, int(profiling_iterations))
+        return outputs
+
+    return _run(outs, target_language, opt_level, time_step), times

@@ -1,0 +1,62 @@
+"""A readable account of what the compiler makes of some handles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ovl_tf.codegen.unit import emit_cpu_unit
+from ovl_tf.ir.nodes import Check, Fault, Program, walk
+from ovl_tf.ir.text import format_program
+from ovl_tf.language.handles import Arguments, outputs_of, to_graph
+from ovl_tf.language.operators import keep_from_autograph
+from ovl_tf.passes.pipeline import check_opt_level, lower
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One op after fusion."""
+
+    name: str
+    notes: tuple[str, ...]  # what was decided, and why
+    ir: str
+    cpp: str
+
+    def __str__(self) -> str:
+        notes = "\n".join(f"- {note}" for note in self.notes)
+        return f"=== {self.name} ===\n{notes}\n\n--- IR ---\n{self.ir}\n\n--- C++ ---\n{self.cpp}"
+
+
+class Explanation(str):
+    """The text of `explain`, whose parts are in `kernels`."""
+
+    kernels: tuple[KernelReport, ...]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@keep_from_autograph
+def explain(outs: Any, opt_level: int = 3) -> Explanation:
+    """The kernels that `outs` needs, with their IR, their source and what was decided about them.
+
+    Nothing is compiled or run.
+    """
+    check_opt_level(opt_level)
+    graph, _ = to_graph(outputs_of(outs), Arguments())
+    kernels = tuple(_report(step.program, opt_level) for step in graph.steps)
+    explanation = Explanation("\n".join(map(str, kernels)))
+    explanation.kernels = kernels
+    return explanation
+
+
+def _report(program: Program, opt_level: int) -> KernelReport:
+    unit, lowered = emit_cpu_unit(program, opt_level), lower(program)
+    notes = [note for plan in unit.plans for note in plan.notes]
+    notes += [f"`{buffer.name}` is zeroed first" for buffer in lowered.zeroed]
+    for kernel in lowered.program.kernels:
+        for check in walk(kernel.body):
+            if isinstance(check, Check) and check.fault is Fault.INDEX:
+                when = "once, at launch" if check.needless_if else "at each access"
+                notes.append(f"{check.message} is checked {when} ({check.location})")
+    return KernelReport(program.name, tuple(notes), format_program(program), unit.source)

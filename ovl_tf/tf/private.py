@@ -1,0 +1,88 @@
+"""Every use of TensorFlow's private Python API, so that an upgrade has one file to check."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import op_def_pb2
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import context, core, execute, record, tape
+from tensorflow.python.framework import op_def_library, ops
+
+OpDef = op_def_pb2.OpDef
+EagerTensor = ops.EagerTensor
+
+is_recording: Callable[[], bool] = lambda: not pywrap_tfe.TFE_Py_TapeSetIsEmpty()  # noqa: E731
+stop_recording: Callable[[], AbstractContextManager[object]] = record.stop_recording
+variable_accessed: Callable[[Any], None] = tape.variable_accessed
+
+
+def eager_shape(tensor: Any) -> tuple[int, ...]:
+    return tensor._shape_tuple()  # type: ignore[no-any-return]
+
+
+def eager_type_number(tensor: Any) -> int:
+    return tensor._datatype_enum()  # type: ignore[no-any-return]
+
+
+def autograph_disabled() -> AbstractContextManager[object]:
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.DISABLED)  # type: ignore[no-any-return]
+
+
+def call_op(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
+    """Runs a registered op on tensors, or adds it to the graph, and records it on the tapes."""
+    current = context._context or context.context()
+    if current._thread_local_data.is_eager:
+        flat = [item for pair in attributes.items() for item in pair]
+        try:
+            result = pywrap_tfe.TFE_Py_FastPathExecute(current, op_type, None, *inputs, *flat)
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
+        except core._FallbackException:
+            return _execute_slowly(op_type, inputs, tuple(flat))
+        return list(result) if isinstance(result, (list, tuple)) else [result]
+    named = {f"input{number}": tensor for number, tensor in enumerate(inputs)}
+    named["messages"] = None  # the default
+    _, _, op, outputs = op_def_library._apply_op_helper(op_type, **{**named, **attributes})
+    if execute.must_record_gradient():
+        execute.record_gradient(op_type, op.inputs, (), outputs)
+    return list(outputs)
+
+
+def _execute_slowly(op_type: str, inputs: Sequence[Any], attributes: tuple[Any, ...]) -> list[Any]:
+    """For what the fast path refuses, such as a tensor that leaked from a graph."""
+    count = len(op_def_library.op_def_registry.get(op_type).output_arg)
+    tensors = [tf.convert_to_tensor(item) for item in inputs]
+    outputs = execute.execute(op_type.encode(), count, tensors, attributes, context.context())
+    if execute.must_record_gradient():
+        execute.record_gradient(op_type, tensors, attributes, outputs)
+    return list(outputs)
+
+
+def record_identity(output: Any, source: Any) -> None:
+    """Tells the tapes that watch `source` that `output` is a copy of it."""
+    record.record_operation("OvlIdentity", [output], [source], _pass_on, _pass_on)
+
+
+def _pass_on(*gradients: Any) -> list[Any]:
+    return list(gradients)
+
+
+def mark_tapes(tensors: Sequence[Any]) -> tuple[Any, int]:
+    """A new tensor that just the active tapes watching any of `tensors` watch, and their number.
+
+    Tapes cannot be listed, but each one that records an operation keeps its backward function.
+    """
+    marker, count = EagerTensor(0.0, "", tf.float32.as_datatype_enum), len(tensors)
+
+    def backward(_: Any) -> list[None]:
+        return [None] * count
+
+    unshared = sys.getrefcount(backward)
+    record.record_operation_backprop_only("OvlMarker", [marker], list(tensors), backward)
+    return marker, sys.getrefcount(backward) - unshared
