@@ -43,7 +43,8 @@ class Family:
         is_repeatable: Callable[[], bool],
     ) -> Specialisation:
         """`is_repeatable`, asked after tracing, tells whether the trace may be used again."""
-        traced = self._settle(subject, shapes, is_repeatable) if is_eager else None
+        may_settle = is_eager and not any(None in shape for shape in shapes)
+        traced = self._settle(subject, shapes, is_repeatable) if may_settle else None
         traced = traced or trace_program(subject, shapes, None)
         result = Specialisation(traced, _output_shapes(traced, shapes))
         if is_repeatable():

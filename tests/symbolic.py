@@ -1,0 +1,9 @@
+"""Applies an operator as a graph with unknown sizes would, but to arrays that can be evaluated."""
+
+from ovl_tf.ir.types import DType
+from ovl_tf.language.pairing import Placeholder
+
+
+def unknown(array):
+    """The array as an input none of whose sizes are known while tracing."""
+    return Placeholder(array, DType(array.dtype), (None,) * array.ndim, True)
