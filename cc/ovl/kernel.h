@@ -15,6 +15,23 @@
 #define OVL_COMBINE(name) [](auto a, auto b) OVL_STEP { return ovl::name(a, b); }
 
 namespace ovl {
+
+// In the unnamed namespace, the scalar forms in worker.h would hide these two.
+
+template <int N>
+OVL_INLINE auto in_range(Vec<int64_t, N> index, Vec<int64_t, N> size) {
+  return less(cast<uint64_t>(index), cast<uint64_t>(size));
+}
+
+template <int N>
+OVL_INLINE auto range_length(Vec<int64_t, N> start, Vec<int64_t, N> stop, Vec<int64_t, N> step) {
+  int64_t lengths[N];
+  for (int k = 0; k < N; ++k) {
+    lengths[k] = ovl::range_length(lane(start, k), lane(stop, k), lane(step, k));
+  }
+  return load<N>(lengths, All{});
+}
+
 namespace {
 
 constexpr int lane_count(int element_bytes, int registers) {
@@ -44,20 +61,6 @@ OVL_INLINE bool for_masked_lanes(int64_t begin, int64_t end, const Step& step) {
     if (!step(begin, first_lanes<MaskType>(minimum(end - begin, kLanes)))) return false;
   }
   return true;
-}
-
-template <int N>
-OVL_INLINE auto in_range(Vec<int64_t, N> index, Vec<int64_t, N> size) {
-  return less(cast<uint64_t>(index), cast<uint64_t>(size));
-}
-
-template <int N>
-OVL_INLINE auto range_length(Vec<int64_t, N> start, Vec<int64_t, N> stop, Vec<int64_t, N> step) {
-  int64_t lengths[N];
-  for (int k = 0; k < N; ++k) {
-    lengths[k] = ovl::range_length(lane(start, k), lane(stop, k), lane(step, k));
-  }
-  return load<N>(lengths, All{});
 }
 
 template <class T>
