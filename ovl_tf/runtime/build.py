@@ -26,7 +26,12 @@ def build_unit(source: str, description: str) -> Path:
 
 
 def unit_artefact(source: str, description: str) -> cache.Artefact:
-    return shared_library("unit", source, description, [cpu.instruction_set().flag, *_UNIT_FLAGS])
+    return shared_library("unit", source, description, unit_flags())
+
+
+def unit_flags() -> list[str]:
+    """What any file that holds emitted kernels is compiled with."""
+    return [cpu.instruction_set().flag, *_UNIT_FLAGS]
 
 
 def shared_library(

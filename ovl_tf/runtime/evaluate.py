@@ -74,8 +74,8 @@ def _dense(array: Array) -> Array:
 def _array_of(item: Input) -> Array:
     if not item.is_eager:
         raise OperatorTypeError(
-            "a graph's tensor has no value to evaluate. Inside `tf.function`, use "
-            "`ovl.as_tensorflow`."
+            "a graph's tensor has no value to evaluate, and nor has a tf.TensorSpec. Inside "
+            "`tf.function`, use `ovl.as_tensorflow`."
         )
     return _dense(np.asarray(item.value))
 

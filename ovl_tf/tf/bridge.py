@@ -29,7 +29,7 @@ def read(value: Any) -> Input | None:
     if isinstance(value, (list, tuple)):
         if not any(map(_is_tensor_like, tf.nest.flatten(value))):
             return None
-    elif not _is_tensor_like(value):
+    elif not _is_tensor_like(value) and not isinstance(value, tf.TensorSpec):
         return None
     kind = type(value).__name__
     if kind == "KerasTensor":
@@ -40,7 +40,8 @@ def read(value: Any) -> Input | None:
         )
     if isinstance(value, (tf.SparseTensor, tf.RaggedTensor)):
         raise OperatorTypeError(f"an operator takes dense tensors, not a {kind}.", here())
-    tensor = tf.convert_to_tensor(value)
+    is_spec = isinstance(value, tf.TensorSpec)
+    tensor = value if is_spec else tf.convert_to_tensor(value)
     if tensor.shape.rank is None:
         raise OperatorValueError(
             "an input's rank is unknown. Sizes may be unknown, but give the rank: "
@@ -52,7 +53,7 @@ def read(value: Any) -> Input | None:
         tensor,
         _DTYPES.get(tensor.dtype.base_dtype.as_datatype_enum) or _unsupported(tensor),
         tuple(tensor.shape.as_list()),
-        tf.executing_eagerly(),
+        tf.executing_eagerly() and not is_spec,
         variable if isinstance(variable, tf.Variable) and variable.dtype == tensor.dtype else None,
     )
 
@@ -87,6 +88,12 @@ def tensor_of(item: Input) -> Any:
     """The input for an op that runs now."""
     value = item.value
     if type(value) is not private.EagerTensor and not tf.is_tensor(value):
+        if isinstance(value, tf.TensorSpec):
+            raise OperatorTypeError(
+                "a tf.TensorSpec has no data. A handle made from one can be exported or explained; "
+                "to run the operator, apply it to tensors.",
+                here(),
+            )
         return tf.convert_to_tensor(value.astype(item.dtype.dtype, copy=False))
     if item.variable is None or not item.dtype.is_float or not private.is_recording():
         return value

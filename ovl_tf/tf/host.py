@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -22,7 +23,9 @@ class OpDef(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-def tensorflow_library(kind: str, source: str, description: str) -> cache.Artefact:
+def tensorflow_library(
+    kind: str, source: str, description: str, extra_flags: Sequence[str] = ()
+) -> cache.Artefact:
     """The recipe for a library that uses the installed TensorFlow's C++ API."""
     flags = [flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")]
     link_flags = tf.sysconfig.get_link_flags()
@@ -31,7 +34,7 @@ def tensorflow_library(kind: str, source: str, description: str) -> cache.Artefa
         source,
         description,
         # TensorFlow is built with NDEBUG, which changes the layout of some of its classes.
-        [*flags, "-O1", "-DNDEBUG", "-w", "-pthread", "-ldl"],
+        [*flags, "-O1", "-DNDEBUG", "-w", "-pthread", "-ldl", *extra_flags],
         header_folders=[tf.sysconfig.get_include()],
         versions=[
             tf.__version__,

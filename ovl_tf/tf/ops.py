@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import threading
@@ -58,7 +59,9 @@ def _registered(
         with _lock:
             if name not in _messages_of:
                 host.register_op(op_definition(name, program, opt_level), library)
-                tf.RegisterGradient(name)(functools.partial(_gradient, program, paired, opt_level))
+                gradient = functools.partial(_gradient, program, paired, opt_level)
+                with contextlib.suppress(KeyError):  # an exported wrapper has registered it
+                    tf.RegisterGradient(name)(gradient)
                 _messages_of[name] = own_messages
     # The same op may have been written on other lines before.
     return name, {} if own_messages == _messages_of[name] else {"messages": own_messages}
