@@ -5,7 +5,7 @@ WORKERS ?= $(shell n=$$(nproc); echo $$((n > 2 ? n : 2)))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup train test lint bench
+.PHONY: setup train test test-bazel lint bench
 
 setup: $(INSTALLED)
 
@@ -16,6 +16,12 @@ train: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m ovl_tf build
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+# For Debian's Bazel: apt install bazel-bootstrap bazel-rules-java
+test-bazel: $(INSTALLED)
+	PYTHON_BIN_PATH="$$(cd $(BIN) && pwd)/python" bazel build --config=debian \
+		--override_repository=rules_cc="$$PWD/bazel/rules_cc" $(ARGS) //:all
+	$(BIN)/python -B bazel/check_lstm.py build/bazel-bin/lstm
 
 lint: $(INSTALLED)
 	$(BIN)/python -m ruff check .

@@ -1,0 +1,60 @@
+# `make test-bazel` builds all of this against the installed TensorFlow. See docs/export.md.
+
+package(default_visibility = ["//visibility:public"])
+
+# The kernel ABI, the SIMD and math headers, and the OpKernel.
+cc_library(
+    name = "ovl",
+    hdrs = glob(["cc/ovl/**/*.h"]),
+    includes = ["cc"],
+    linkopts = [
+        "-ldl",
+        "-pthread",
+    ],
+)
+
+# Registers operators as ops while a process runs.
+cc_binary(
+    name = "tensorflow_host.so",
+    srcs = glob(["cc/tensorflow_host/*"]),
+    copts = [
+        "-O1",
+        "-fvisibility=hidden",
+        "-w",
+    ],
+    linkshared = True,
+    deps = [
+        ":ovl",
+        "@local_config_tf//:libtensorflow_framework",
+        "@local_config_tf//:tf_header_lib",
+    ],
+)
+
+# Runs operators on NumPy arrays.
+cc_binary(
+    name = "runner.so",
+    srcs = glob(["cc/runner/*"]),
+    copts = [
+        "-O1",
+        "-fvisibility=hidden",
+    ],
+    linkshared = True,
+    deps = [
+        ":ovl",
+        "@local_config_pybind11//:pybind11",
+    ],
+)
+
+# `lstm` and `lstm_grad`, built by the BUILD file that `ovl.export` writes, beside their wrapper.
+genrule(
+    name = "lstm_ops",
+    srcs = [
+        "@exported_lstm//:libovl_ops.so",
+        "@exported_lstm//:ovl_ops.py",
+    ],
+    outs = [
+        "lstm/libovl_ops.so",
+        "lstm/ovl_ops.py",
+    ],
+    cmd = "cp $(SRCS) $(RULEDIR)/lstm",
+)
