@@ -199,6 +199,7 @@ def _region(
         for s in statements
         if isinstance(s, (Load, Store))
     )
+    is_regular &= not any(isinstance(s, (If, Loop)) and lanes.is_masked(s) for s in statements)
     registers = 1
     if is_carried and is_regular and len(statements) <= 64 and _extent(count) >= 8 * width:
         registers = 4 if _extent(count) >= 16 * width else 2

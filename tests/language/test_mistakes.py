@@ -1,0 +1,117 @@
+"""Each mistake raises the right class, at the line marked `# here`, and says what to write."""
+
+import inspect
+import traceback
+
+import numpy as np
+import pytest
+from mistakes import MISTAKES, X, assert_reported
+
+import ovl_tf as ovl
+
+
+@pytest.mark.parametrize("mistake", MISTAKES, ids=lambda mistake: mistake.body.__name__)
+def test_mistake(mistake):
+    assert_reported(mistake, lambda operator: operator(X))
+
+
+def test_traceback_has_none_of_the_tracers_frames():
+    @ovl.operator
+    def tests_a_value(x):
+        return x[0] or x[1]
+
+    with pytest.raises(SyntaxError) as caught:
+        tests_a_value(X)
+    frames = [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)]
+    assert frames[-1] == "tests_a_value"
+
+
+def test_users_exception_passes_through_every_block():
+    error = KeyError("mine")
+
+    @ovl.operator
+    def fails(x):
+        for i in ovl.arange(3):
+            with ovl.if_(x[i] > 0):
+                raise error
+
+    with pytest.raises(KeyError) as caught:
+        fails(X)
+    assert caught.value is error
+
+
+def test_mistakes_are_found_without_source():
+    scope = {"ovl": ovl}
+    body = "def f(x):\n y = ovl.output_like(x); ovl.position_in(1); s = 0\n"
+    exec(body + " for i in ovl.arange(3):\n  s = s + x[i]; y[i] = s\n return y", scope)
+    with pytest.raises(SyntaxError, match="`s` is assigned"):
+        ovl.operator(scope["f"])(X)
+
+
+def test_harmless_python_in_blocks_is_accepted():
+    def clipped(value):
+        result = ovl.variable(value)
+        with ovl.if_(value > 2):
+            result <<= 2
+        return result
+
+    @ovl.operator
+    def harmless(x):
+        pos = ovl.position_in(x.shape)
+        y, total = ovl.output_like(x), ovl.variable(0, x.dtype)
+        parts = [ovl.variable(0, x.dtype) for _ in range(2)]
+        t = k = 0
+        for _ in range(2):
+            for i in ovl.arange(3):
+                t = x[i]
+                for k in range(2):
+                    if k == 1:
+                        continue
+                    parts[k] += t
+        for k in range(3):
+            with ovl.if_(pos == k):
+                t = x[k] * 100
+                total += t
+            with ovl.elif_(clipped(x[k]) == 2):
+                t = 1000
+                total += t
+        y[pos] = total + parts[0]
+        return y
+
+    assert ovl.evaluate(harmless(X), "python").tolist() == [2112, 1212, 1312]
+
+
+def test_unrolling_has_a_stated_limit():
+    @ovl.operator
+    def chain(x, length=None):
+        pos = ovl.position_in(x.shape)
+        y, value = ovl.output_like(x), x[pos]
+        for _ in range(length):
+            value = value + 1
+        y[pos] = value
+        return y
+
+    np.testing.assert_array_equal(ovl.evaluate(chain(X, length=5000)), X + 5000)
+    with pytest.raises(ValueError, match=r"20,000 operations.*arange"):
+        chain(X, length=100_000)
+
+
+def test_nesting_has_a_stated_limit():
+    @ovl.operator
+    def ladder(x, rungs=None):
+        pos = ovl.position_in(x.shape)
+        y = ovl.output_like(x)
+        for rung in range(rungs):
+            with (ovl.elif_ if rung else ovl.if_)(x[pos] * 30 == rung):
+                y[pos] = rung
+        return y
+
+    assert ovl.evaluate(ladder(X, rungs=100)).tolist() == [30, 60, 90]
+    with pytest.raises(ValueError, match="more than 100 deep"):
+        ladder(X, rungs=2000)
+
+
+def test_language_outside_an_operator():
+    with pytest.raises(SyntaxError, match="inside an operator") as caught:
+        ovl.position_in([3])
+    assert f"line {inspect.currentframe().f_lineno - 1}" in str(caught.value)

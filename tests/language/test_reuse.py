@@ -1,0 +1,127 @@
+"""Traces are reused only while nothing that they could depend on has changed."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import ovl_tf as ovl
+from ovl_tf.language.fingerprint import fingerprint
+
+X = np.float32([1])
+SCALE = 2
+
+
+def helper():
+    return SCALE
+
+
+@ovl.operator
+def filled(x, source=None):
+    y = ovl.output_like(x)
+    y[ovl.position_in(1)] = source()
+    return y
+
+
+def traced(source):
+    return ovl.evaluate(filled(X, source=source), "python")[0]
+
+
+def test_a_trace_is_reused(capsys):
+    @ovl.operator
+    def loud(x):
+        print("tracing")
+        return filled.function(x, helper)
+
+    loud(X), loud(X + 1)
+    assert capsys.readouterr().out == "tracing\n"
+
+
+def test_operators_from_one_factory():
+    def make(value):
+        return ovl.operator(lambda x: filled.function(x, lambda: value))
+
+    assert [ovl.evaluate(make(value)(X))[0] for value in (3, 4, 3)] == [3, 4, 3]
+
+
+def test_rebound_global_and_helper(monkeypatch):
+    source = lambda: helper()  # noqa: E731
+    assert traced(source) == 2
+    monkeypatch.setitem(globals(), "SCALE", 5)
+    assert traced(source) == 5
+    monkeypatch.setitem(globals(), "helper", lambda: 7)
+    assert traced(source) == 7
+
+
+@dataclasses.dataclass
+class Settings:
+    value: float
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Settings(0),
+        Slotted,
+        types.SimpleNamespace,
+        lambda: types.ModuleType("settings"),
+        lambda: type("Options", (), {}),
+        lambda: lambda: None,
+    ],
+)
+def test_changed_attribute(make):
+    holder = make()
+    for value in (1, 2):
+        holder.value = value
+        assert traced(lambda: holder.value) == value
+
+
+@pytest.mark.parametrize("holder", [[0], {0: 0}, np.zeros(1), np.zeros(10_000), bytearray(1)])
+def test_changed_element(holder):
+    for value in (1, 2):
+        holder[0] = value
+        assert traced(lambda: holder[0]) == value
+
+
+def test_changed_environment(monkeypatch):
+    for value in (1, 2):
+        monkeypatch.setenv("SOME_SETTING", str(value))
+        assert traced(lambda: int(os.environ["SOME_SETTING"])) == value
+
+
+def test_random_numbers_are_drawn_each_time(rng):
+    for source in (lambda: rng.random(), lambda: np.random.rand()):
+        assert traced(source) != traced(source)
+
+
+def test_equal_constants_of_other_types_or_signs():
+    constants = [1, 1.0, True, 0.0, -0.0, np.float32(1), (1,), [1], (1.0,), "1"]
+    assert len({fingerprint(constant) for constant in constants}) == len(constants)
+
+
+_SCRIPT = """
+import sys, numpy as np, ovl_tf as ovl
+@ovl.operator
+def f(x, k=None):
+    y = ovl.output_like(x)
+    y[ovl.position_in(1)] = 1 / (x[0] * k) + len(type(k).__name__)
+    return y
+print([float(ovl.evaluate(f(np.float32([1]), k=k))[0]) for k in eval(sys.argv[1])])
+"""
+
+
+def test_constants_in_one_process_and_across_two():
+    def run(constants):
+        command = [sys.executable, "-c", _SCRIPT, constants]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    assert run("1, 1.0, True, 0.0, -0.0") == "[4.0, 6.0, 5.0, inf, -inf]"
+    assert run("-0.0, 0.0, True, 1.0, 1") == "[-inf, inf, 5.0, 6.0, 4.0]"
