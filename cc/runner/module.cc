@@ -108,7 +108,8 @@ py::capsule Load(const py::bytes& path) {
   return py::capsule(op);
 }
 
-// Runs once, then once more for each element of `milliseconds`. `dtypes` is indexed by OvlDType.
+// Runs once, then once more for each element of `milliseconds`. `dtypes` holds a DType for each
+// OvlDType.
 py::list Run(const py::capsule& unit, const py::tuple& inputs, const py::tuple& dtypes, int threads,
              py::array milliseconds, py::handle failure_type) {
   const OvlOp* op = unit.get_pointer<const OvlOp>();
@@ -120,7 +121,7 @@ py::list Run(const py::capsule& unit, const py::tuple& inputs, const py::tuple& 
   std::vector<OvlTensor> tensors;
   for (int index = 0; index < op->input_count; ++index) {
     const OvlTensorType& type = op->inputs[index];
-    const py::object dtype = dtypes[static_cast<size_t>(type.dtype)];
+    const py::object dtype = dtypes[static_cast<size_t>(type.dtype)].attr("dtype");
     tensors.push_back(MatchInput(index, inputs[index], type, dtype, &shapes[index]));
   }
 
@@ -132,7 +133,7 @@ py::list Run(const py::capsule& unit, const py::tuple& inputs, const py::tuple& 
 
   py::list outputs;
   for (int index = 0; index < op->output_count; ++index) {
-    const py::dtype dtype = dtypes[static_cast<size_t>(op->outputs[index].dtype)];
+    const py::dtype dtype = dtypes[static_cast<size_t>(op->outputs[index].dtype)].attr("dtype");
     outputs.append(ToArray(call.outputs()[index], dtype));
   }
   return outputs;

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ovl_tf.errors import OperatorTypeError
 
-_BY_NUMPY: dict[np.dtype[Any], DType] = {}
+_BY_NUMPY: dict[np.dtype[Any], DType] = {}  # all but bfloat16
 
 
 class DType:
     """An element type. `DType(x)` finds the one for a NumPy or TensorFlow dtype, or a name."""
 
     name: str
-    dtype: np.dtype[Any]  # under this name, NumPy accepts a DType as a dtype
+    size: int  # bytes per stored element
     is_float: bool
     is_integer: bool
     is_signed: bool
@@ -28,14 +28,19 @@ class DType:
             raise OperatorTypeError(f"{like!r} is not a supported dtype; use one of {names}")
         return found
 
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """Under this name, NumPy accepts a DType as a dtype."""
+        if self is not bfloat16:
+            return np.dtype(self.name)
+        import ml_dtypes  # which nothing else needs
+
+        scalar_type: type[np.generic] = ml_dtypes.bfloat16
+        return np.dtype(scalar_type)
+
     def as_numpy(self) -> type[Any]:
         """The NumPy scalar type."""
         return self.dtype.type
-
-    @property
-    def size(self) -> int:
-        """Bytes per stored element."""
-        return self.dtype.itemsize
 
     @property
     def computed(self) -> DType:
@@ -60,21 +65,27 @@ def _find(like: Any) -> DType | None:
     like = getattr(like, "as_numpy_dtype", like)
     if not isinstance(like, (np.dtype, type, str)):
         return None
+    if isinstance(like, str) and like == "bfloat16":
+        return bfloat16
     try:
         dtype = np.dtype(like)
     except (TypeError, ValueError):
         return None
-    return _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    found = _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    return found or (bfloat16 if dtype.name == "bfloat16" else None)
 
 
-def _define(scalar_type: type[Any]) -> DType:
+def _define(scalar_type: type[Any] | None) -> DType:
+    """None is bfloat16, which NumPy lacks."""
     new = object.__new__(DType)
-    new.dtype = np.dtype(scalar_type)
-    new.name = new.dtype.name
+    new.name, new.size = "bfloat16", 2
+    if scalar_type is not None:
+        dtype = np.dtype(scalar_type)
+        new.name, new.size = dtype.name, dtype.itemsize
+        _BY_NUMPY[dtype] = new
     new.is_float = "float" in new.name
-    new.is_integer = new.dtype.kind in "iu"
-    new.is_signed = new.dtype.kind == "i"
-    _BY_NUMPY[new.dtype] = new
+    new.is_integer = "int" in new.name
+    new.is_signed = new.name.startswith("int")
     return new
 
 
@@ -89,11 +100,12 @@ uint16 = _define(np.uint16)
 uint32 = _define(np.uint32)
 uint64 = _define(np.uint64)
 float16 = _define(np.float16)
-bfloat16 = _define(ml_dtypes.bfloat16)
+bfloat16 = _define(None)
 float32 = _define(np.float32)
 float64 = _define(np.float64)
 
-ALL_DTYPES = tuple(_BY_NUMPY.values())
+_INTEGERS = int8, int16, int32, int64, uint8, uint16, uint32, uint64
+ALL_DTYPES = (bool_, *_INTEGERS, float16, bfloat16, float32, float64)
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.ir import dims
@@ -147,8 +147,12 @@ def cast(value: Any, dtype: Any) -> Scalar:
 
 def _limit(dtype: Any, of_floats: str, end_of_integers: int) -> Any:
     dtype = as_dtype(dtype)
-    if dtype.is_float:
+    if dtype.name == "bfloat16":
+        import ml_dtypes
+
         return float(getattr(ml_dtypes.finfo(dtype.dtype), of_floats))
+    if dtype.is_float:
+        return float(getattr(np.finfo(dtype.dtype), of_floats))
     return integer_range(dtype)[end_of_integers]
 
 

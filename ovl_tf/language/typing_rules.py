@@ -56,7 +56,9 @@ def as_term(value: Any) -> Term:
         return bool(value)
     if isinstance(value, (int, np.integer)):
         return int(value)
-    if isinstance(value, (float, np.floating, bfloat16.as_numpy())):
+    if isinstance(value, (float, np.floating)) or (
+        isinstance(value, np.generic) and bfloat16 == value.dtype
+    ):
         return float(value)
     raise OperatorTypeError(
         f"expected a number or a traced scalar, not {type(value).__name__}. Pass arrays and "

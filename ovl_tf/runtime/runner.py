@@ -23,8 +23,6 @@ from ovl_tf.runtime.toolchain import ToolchainError
 
 Array = npt.NDArray[Any]
 
-_DTYPES = tuple(each.dtype for each in ALL_DTYPES)  # indexed by OvlDType
-
 
 class UnitFailure(Exception):
     """A unit stopped at one of its numbered checks."""
@@ -63,7 +61,7 @@ class Unit:
     ) -> tuple[list[Array], npt.NDArray[np.float64]]:
         milliseconds = np.empty(timed_runs, np.float64)
         outputs = _extension().run(
-            self._op, tuple(inputs), _DTYPES, cpu.thread_count(), milliseconds, UnitFailure
+            self._op, tuple(inputs), ALL_DTYPES, cpu.thread_count(), milliseconds, UnitFailure
         )
         return outputs, milliseconds
 
