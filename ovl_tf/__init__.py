@@ -179,4 +179,6 @@ logger = logging.getLogger("ovl_tf")
 def __getattr__(name: str) -> Any:
     if name == "layers":
         return importlib.import_module("ovl_tf.layers")
+    if name == "cuda_enabled":
+        return importlib.import_module("ovl_tf.runtime.cuda_installation").is_enabled()
     raise AttributeError(f"module 'ovl_tf' has no attribute {name!r}")

@@ -3,6 +3,9 @@
 // A unit holds an operator's signature, shape function and kernels, and includes no TensorFlow or
 // Python header, so it compiles in a fraction of a second. A host (the OpKernel or the Python
 // runner) supplies memory, threads and a stream. Only plain C types cross this line.
+//
+// An operator has a second unit for GPUs, whose tensors and scratch memory are on the device. Hosts
+// reach it through an OvlGpuOp, the launcher of cuda/launcher.h, which supplies the OvlDevice.
 #ifndef OVL_ABI_H_
 #define OVL_ABI_H_
 
@@ -10,7 +13,7 @@
 
 extern "C" {
 
-enum { kOvlAbiVersion = 1 };
+enum { kOvlAbiVersion = 2 };
 
 // In the order of ovl_tf.ir.types.DType.
 enum OvlDType : int32_t {
@@ -49,8 +52,9 @@ struct OvlTensor {
 
 // Values of OvlFailure::site that name no place in the operator.
 enum : int32_t {
-  kOvlOutOfMemory = -1,   // an allocation was refused; `first` is its size in bytes, if known
-  kOvlSizeOverflow = -2,  // arithmetic on the dimensions does not fit in 64 bits
+  kOvlOutOfMemory = -1,    // an allocation was refused; `first` is its size in bytes, if known
+  kOvlSizeOverflow = -2,   // arithmetic on the dimensions does not fit in 64 bits
+  kOvlDeviceFailure = -3,  // the GPU could not be used; the launcher says why
 };
 
 // Why an op stopped. A unit holds no text: `site` indexes messages that travel beside it, in which
@@ -59,6 +63,24 @@ struct OvlFailure {
   int32_t site;
   int64_t first;
   int64_t second;
+};
+
+// The threads of a CUDA launch.
+struct OvlBlocks {
+  uint32_t count, width, rows;
+};
+
+// Queues work on the host's stream. Each function returns false on failure.
+struct OvlDevice {
+  void* context;  // the first argument of every function below
+
+  // `kernel` is a string literal, and `arguments` point to the values of its parameters.
+  bool (*launch)(void* context, const char* kernel, OvlBlocks blocks, void** arguments);
+  bool (*fill_zeros)(void* context, void* memory, int64_t bytes);
+  // Copies to the CPU's memory, and so waits for all that is queued.
+  bool (*read)(void* context, void* to, const void* from, int64_t bytes);
+
+  int32_t multiprocessors;
 };
 
 struct OvlHost {
@@ -70,6 +92,7 @@ struct OvlHost {
   bool (*alias_output)(void* context, int32_t output, const int64_t* shape, int32_t input);
 
   // Scratch memory, aligned to 64 bytes, or null. Callable from any task. `bytes` is positive.
+  // On a GPU it is released once the work that uses it is queued.
   void* (*allocate)(void* context, int64_t bytes);
   void (*release)(void* context, void* memory);
 
@@ -79,7 +102,10 @@ struct OvlHost {
                        void* closure);
   int32_t threads;
 
-  void* stream;  // where device work is queued; null on the CPU
+  // For GPU units only.
+  void* stream;             // a CUstream
+  bool is_deterministic;    // whether sums of floats must repeat exactly
+  const OvlDevice* device;  // hosts leave it null
 };
 
 struct OvlOp {
@@ -97,6 +123,15 @@ struct OvlOp {
                        OvlFailure* failure);
   // Makes the outputs, then runs the kernels in order.
   bool (*run)(const OvlHost* host, const OvlTensor* inputs, OvlFailure* failure);
+};
+
+// A GPU unit with its device code.
+struct OvlGpuOp {
+  void* context;
+
+  // As OvlOp::run. With kOvlDeviceFailure it sets `problem`, which lasts until the thread's next run.
+  bool (*run)(void* context, const OvlHost* host, const OvlTensor* inputs, OvlFailure* failure,
+              const char** problem);
 };
 
 // The one symbol that a cached unit exports, under the name `ovl_op`.

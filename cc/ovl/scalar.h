@@ -346,7 +346,11 @@ OVL_INLINE S load(const S* p) {
 OVL_INLINE bool load(const bool* p) { return *reinterpret_cast<const unsigned char*>(p) != 0; }
 
 OVL_INLINE float load(const Half* p) {
-#ifdef OVL_AVX2
+#if defined(__CUDA_ARCH__)
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(p->bits));
+  return value;
+#elif defined(OVL_AVX2)
   return _cvtsh_ss(p->bits);
 #else
   return internal::float_from_half_bits<float>(uint32_t{p->bits});
@@ -363,7 +367,9 @@ OVL_INLINE void store(S* p, internal::ValueOf<S> value) {
 }
 
 OVL_INLINE void store(Half* p, float value) {
-#ifdef OVL_AVX2
+#if defined(__CUDA_ARCH__)
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(p->bits) : "f"(value));
+#elif defined(OVL_AVX2)
   p->bits = uint16_t(_mm_cvtps_ph(_mm_set_ss(value), _MM_FROUND_TO_NEAREST_INT)[0]);
 #else
   p->bits = uint16_t(internal::half_bits_from_float<uint32_t>(value));
@@ -371,7 +377,11 @@ OVL_INLINE void store(Half* p, float value) {
 }
 
 OVL_INLINE void store(BFloat16* p, float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(p->bits) : "f"(value));
+#else
   p->bits = uint16_t(internal::bfloat16_bits_from_float<uint32_t>(value));
+#endif
 }
 
 OVL_INLINE float round_to_float16(float x) {

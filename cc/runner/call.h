@@ -47,8 +47,8 @@ class Call {
 
   // A repeated run reuses the outputs' memory.
   std::optional<OvlFailure> Run() {
-    const OvlHost host = {this,    AllocateOutput, AliasOutput, Allocate,
-                          Release, RunTasks,       threads_,    nullptr};
+    const OvlHost host = {this,     AllocateOutput, AliasOutput, Allocate, Release,
+                          RunTasks, threads_,       nullptr,     false,    nullptr};
     OvlFailure failure = {kOvlOutOfMemory, 0, 0};
     if (op_->run(&host, inputs_.data(), &failure)) return std::nullopt;
     return refusal_.value_or(failure);

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "ovl/abi.h"
 #include "ovl/load_unit.h"
+#include "ovl/tensorflow/gpu_op_kernel.h"
 #include "ovl/tensorflow/op_kernel.h"
 #include "ovl/tensorflow/shape_function.h"
 #include "tensorflow/core/framework/kernel_def_builder.h"
@@ -23,19 +24,22 @@ namespace {
 
 using ::tensorflow::OpDef;
 
-// An exported library's kernels have priority 0, and a tie is an error.
+// An exported library's kernels have priority 0, and a tie is an error. The placer compares
+// priorities across devices too, so the CPU's and the GPU's must be equal.
 constexpr int kRunTimePriority = 1;
 
 class KernelFactory : public ::tensorflow::kernel_factory::OpKernelFactory {
  public:
-  explicit KernelFactory(const OvlOp* op) : op_(op) {}
+  KernelFactory(const OvlOp* op, const OvlGpuOp* gpu) : op_(op), gpu_(gpu) {}
 
   ::tensorflow::OpKernel* Create(::tensorflow::OpKernelConstruction* context) override {
-    return new OpKernel(context, op_);
+    if (context->device_type() == ::tensorflow::DEVICE_CPU) return new OpKernel(context, op_);
+    return new GpuOpKernel(context, op_, gpu_);
   }
 
  private:
   const OvlOp* const op_;
+  const OvlGpuOp* const gpu_;
 };
 
 template <typename Arguments>
@@ -86,11 +90,13 @@ void RegisterDefinition(const OpDef& definition, const OvlOp* op) {
       });
 }
 
-void RegisterKernel(const std::string& name, const OvlOp* op) {
-  ::tensorflow::KernelDefBuilder kernel(name.c_str());
-  kernel.Device(::tensorflow::DEVICE_CPU).Priority(kRunTimePriority);
-  ::tensorflow::kernel_factory::OpKernelRegistrar(kernel.Build(), "ovl::tf::OpKernel",
-                                                  std::make_unique<KernelFactory>(op));
+void RegisterKernels(const std::string& name, const OvlOp* op, const OvlGpuOp* gpu) {
+  for (const char* device : {::tensorflow::DEVICE_CPU, ::tensorflow::DEVICE_GPU}) {
+    ::tensorflow::KernelDefBuilder kernel(name.c_str());
+    kernel.Device(device).Priority(kRunTimePriority);
+    ::tensorflow::kernel_factory::OpKernelRegistrar(kernel.Build(), "ovl::tf::OpKernel",
+                                                    std::make_unique<KernelFactory>(op, gpu));
+  }
 }
 
 // Asks TensorFlow, since a second copy of this library may have registered it.
@@ -102,7 +108,8 @@ bool HasRunTimeKernel(const std::string& name) {
   return false;
 }
 
-absl::Status Register(const std::string& serialized_definition, const std::string& library) {
+absl::Status Register(const std::string& serialized_definition, const std::string& library,
+                      const OvlGpuOp* gpu) {
   OpDef definition;
   if (!definition.ParseFromString(serialized_definition)) {
     return absl::InvalidArgumentError("its definition is not an OpDef");
@@ -129,20 +136,22 @@ absl::Status Register(const std::string& serialized_definition, const std::strin
   } else {
     RegisterDefinition(definition, op);
   }
-  RegisterKernel(name, op);
+  RegisterKernels(name, op, gpu);
   return absl::OkStatus();
 }
 
 }  // namespace
 }  // namespace ovl::tf
 
-// Returns an absl::StatusCode, and writes its message to `message`.
+// Returns an absl::StatusCode, and writes its message to `message`. `gpu` may be null.
 extern "C" __attribute__((visibility("default"))) int ovl_register_op(const char* definition,
                                                                       size_t definition_size,
                                                                       const char* library,
+                                                                      const OvlGpuOp* gpu,
                                                                       char* message,
                                                                       size_t message_capacity) {
-  const absl::Status status = ovl::tf::Register(std::string(definition, definition_size), library);
+  const absl::Status status =
+      ovl::tf::Register(std::string(definition, definition_size), library, gpu);
   std::snprintf(message, message_capacity, "%s", std::string(status.message()).c_str());
   return static_cast<int>(status.code());
 }

@@ -37,14 +37,17 @@ class Source:
     def __init__(self, program: Program) -> None:
         self.writer = Writer()
         self.spelling = Spelling(program)
-        self.sites: list[Site] = []
-        self._operator = program.name
+        self.sites: list[Site] = [
+            faults.requirement_site(program.name, need) for need in program.requirements
+        ]
         self._numbers: dict[Check, int] = {}
+        # Numbered before anything is printed, since the CPU and the GPU share an op's messages.
+        for check in (s for kernel in program.kernels for s in walk(kernel.body)):
+            if isinstance(check, Check):
+                self._numbers[check] = len(self.sites)
+                self.sites.append(faults.check_site(program.name, check))
 
     def site(self, check: Check) -> int:
-        if check not in self._numbers:
-            self._numbers[check] = len(self.sites)
-            self.sites.append(faults.check_site(self._operator, check))
         return self._numbers[check]
 
 

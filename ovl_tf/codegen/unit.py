@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ovl_tf.codegen.cpu import CpuKernel
 from ovl_tf.codegen.spelling import c_type
 from ovl_tf.codegen.statements import Source
-from ovl_tf.ir import dims, equalities, faults
+from ovl_tf.ir import dims, equalities
 from ovl_tf.ir.dims import Shape, Symbol
 from ovl_tf.ir.faults import Site
 from ovl_tf.ir.nodes import Buffer, Program
@@ -29,33 +29,27 @@ class CpuUnit:
     @property
     def source(self) -> str:
         """A file that builds into a library for the cache."""
-        return f"{INCLUDES}\nnamespace {{\n\n{self.definitions}\n}}  // namespace\n\n{_ENTRY_POINT}"
+        return library_source(INCLUDES, self.definitions)
+
+
+def library_source(includes: str, definitions: str) -> str:
+    return f"{includes}\nnamespace {{\n\n{definitions}\n}}  // namespace\n\n{_ENTRY_POINT}"
 
 
 @functools.lru_cache(maxsize=256)
 def emit_cpu_unit(program: Program, opt_level: int) -> CpuUnit:
     lowered = lower(program)
     source = Source(lowered.program)
-    source.sites += [faults.requirement_site(program.name, r) for r in program.requirements]
     plans = [plan_kernel(kernel, opt_level) for kernel in lowered.program.kernels]
     kernels = [CpuKernel(source, lowered.program, plan) for plan in plans]
     for kernel in kernels:
         kernel.print_function()
-    printer = OpPrinter(source, lowered)
-    printer.print_shape_function()
-    with source.writer.block(printer.RUN):
-        printer.print_buffers()
-        for kernel in kernels:
-            kernel.print_launch()
-        source.writer.line("return true;")
-    printer.print_op()
+    OpPrinter(source, lowered).print_unit("ovl::Launch", [k.print_launch for k in kernels])
     return CpuUnit(source.writer.text(), source.sites, plans)
 
 
 class OpPrinter:
     """The parts of a unit that do not depend on where its kernels run."""
-
-    RUN = "bool Run(const OvlHost* host, const OvlTensor* inputs, OvlFailure* failure)"
 
     def __init__(self, source: Source, lowered: Lowered) -> None:
         self._writer, self._spelling = source.writer, source.spelling
@@ -66,6 +60,17 @@ class OpPrinter:
             for buffer in self._traced.outputs
         ]
 
+    def print_unit(self, launch_class: str, launches: Sequence[Callable[[], None]]) -> None:
+        """Each of `launches` prints the code that runs one kernel."""
+        self._print_shape_function()
+        run = "bool Run(const OvlHost* host, const OvlTensor* inputs, OvlFailure* failure)"
+        with self._writer.block(run):
+            self._print_buffers(launch_class)
+            for print_launch in launches:
+                print_launch()
+            self._writer.line("return true;")
+        self._print_op()
+
     def _print_sizes(self, shape_of_input: str) -> None:
         for number, buffer in enumerate(self._traced.inputs):
             for axis, dim in enumerate(buffer.shape):
@@ -74,7 +79,7 @@ class OpPrinter:
                     size = f"{shape_of_input.format(number)}[{axis}]"
                     self._writer.line(f"const ovl::Size {name} = ovl::Size::given({size});")
 
-    def print_shape_function(self) -> None:
+    def _print_shape_function(self) -> None:
         writer, checked = self._writer, self._spelling.checked
         parameters = [
             "const int64_t* const* inputs",
@@ -95,7 +100,7 @@ class OpPrinter:
             writer.line("return true;")
         writer.line()
 
-    def print_buffers(self) -> None:
+    def _print_buffers(self, launch_class: str) -> None:
         """Checks the sizes, and makes every buffer that the kernels use."""
         writer, name, program = self._writer, self._spelling.name, self._lowered.program
         shapes = ", ".join(f"inputs[{k}].shape" for k in range(len(program.inputs))) or "nullptr"
@@ -106,7 +111,7 @@ class OpPrinter:
         writer.line(f"int64_t* const output_shapes[] = {{{rows}}};")
         writer.line("if (!InferShapes(input_shapes, output_shapes, failure)) return false;")
         self._print_sizes("inputs[{}].shape")
-        writer.line("ovl::Launch launch(host, failure);")
+        writer.line(f"{launch_class} launch(host, failure);")
         for number, buffer in enumerate(program.inputs):
             pointer = f"static_cast<const {c_type(buffer.dtype)}*>(inputs[{number}].data)"
             writer.line(f"const auto {name(buffer)} = {pointer};")
@@ -132,7 +137,7 @@ class OpPrinter:
             call = f"launch.alias_output({number}, shapes[{number}], {buffer.alias_of})"
         self._writer.line(f"if (!{call}) return false;")
 
-    def print_op(self) -> None:
+    def _print_op(self) -> None:
         writer, traced = self._writer, self._traced
         writer.line()
         with writer.block("const OvlOp* GetOp()"):

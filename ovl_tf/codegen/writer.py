@@ -18,9 +18,9 @@ class Writer:
 
     @contextlib.contextmanager
     def block(self, head: str = "", tail: str = "") -> Iterator[None]:
-        if head == "else":
+        if head.partition(" ")[0] == "else":
             self._lines.pop()
-            head = "} else"
+            head = "} " + head
         self.line(f"{head} {{".lstrip())
         self._depth += 1
         yield

@@ -64,7 +64,17 @@ class _Compiled:
             raise self._sites[failure.site].error(failure.first, failure.second, shapes) from None
 
 
-_TARGETS: dict[str, Callable[[Program, int], Any]] = {"cpp": _Compiled, "python": _Interpreted}
+def _on_gpu(program: Program, opt_level: int) -> Executable:
+    from ovl_tf.runtime import cuda
+
+    return cuda.launcher_for(program, opt_level)
+
+
+_TARGETS: dict[str, Callable[[Program, int], Any]] = {
+    "cpp": _Compiled,
+    "cuda": _on_gpu,
+    "python": _Interpreted,
+}
 
 
 def _dense(array: Array) -> Array:
@@ -105,7 +115,8 @@ def _run(
 def evaluate(outs: Any, target_language: str = "cpp", opt_level: int = 3) -> Any:
     """The values of `outs`: a NumPy array if there is one output, and otherwise a list of them.
 
-    The target "python" is a slow interpreter that also reports conflicting stores.
+    The target "cuda" runs on the first GPU. The target "python" is a slow interpreter that also
+    reports conflicting stores.
     """
     return unwrap(_run(outs, target_language, opt_level, lambda _, op, inputs: op.run(inputs)))
 

@@ -21,10 +21,14 @@ class KernelReport:
     notes: tuple[str, ...]  # what was decided, and why
     ir: str
     cpp: str
+    gpu_notes: tuple[str, ...]
+    cuda: str  # the kernels, and then the C++ that launches them
 
     def __str__(self) -> str:
-        notes = "\n".join(f"- {note}" for note in self.notes)
-        return f"=== {self.name} ===\n{notes}\n\n--- IR ---\n{self.ir}\n\n--- C++ ---\n{self.cpp}"
+        both = (*self.notes, *(f"on a GPU, {note}" for note in self.gpu_notes))
+        notes = "\n".join(f"- {note}" for note in both)
+        sources = f"--- IR ---\n{self.ir}\n\n--- C++ ---\n{self.cpp}\n--- CUDA ---\n{self.cuda}"
+        return f"=== {self.name} ===\n{notes}\n\n{sources}"
 
 
 class Explanation(str):
@@ -51,6 +55,10 @@ def explain(outs: Any, opt_level: int = 3) -> Explanation:
 
 
 def _report(program: Program, opt_level: int) -> KernelReport:
+    from ovl_tf.codegen.cuda_unit import emit_cuda_unit
+
+    gpu = emit_cuda_unit(program, opt_level)
+    gpu_notes = tuple(note for plan in gpu.plans for note in plan.notes)
     unit, lowered = emit_cpu_unit(program, opt_level), lower(program)
     notes = [note for plan in unit.plans for note in plan.notes]
     notes += [f"`{buffer.name}` is zeroed first" for buffer in lowered.zeroed]
@@ -59,4 +67,5 @@ def _report(program: Program, opt_level: int) -> KernelReport:
             if isinstance(check, Check) and check.fault is Fault.INDEX:
                 when = "once, at launch" if check.needless_if else "at each access"
                 notes.append(f"{check.message} is checked {when} ({check.location})")
-    return KernelReport(program.name, tuple(notes), format_program(program), unit.source)
+    ir, cuda = format_program(program), gpu.kernels + gpu.source
+    return KernelReport(program.name, tuple(notes), ir, unit.source, gpu_notes, cuda)

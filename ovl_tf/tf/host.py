@@ -9,6 +9,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from ovl_tf.ir.nodes import Program
 from ovl_tf.runtime import build, cache
 from ovl_tf.runtime.toolchain import ToolchainError
 
@@ -56,23 +57,35 @@ def build_host() -> Path:
     return cache.find_or_build(host_artefact())
 
 
-def register_op(op_def: OpDef, library: Path) -> None:
+def gpu_op(program: Program, opt_level: int) -> int | None:
+    """The address of an OvlGpuOp, unless no op can be placed on an NVIDIA GPU in this process."""
+    if not (tf.test.is_built_with_cuda() and tf.config.list_physical_devices("GPU")):
+        return None
+    from ovl_tf.runtime import cuda
+
+    return cuda.launcher_for(program, opt_level).gpu_op
+
+
+def register_op(op_def: OpDef, library: Path, gpu: int | None = None) -> None:
     """Makes the unit in `library` the CPU kernel and shape function of a new op.
+
+    The op always gets a GPU kernel too, which runs `gpu`, a result of `gpu_op`.
 
     An op of that name and signature may exist already. If it came from an exported library it gains
     this kernel, and if it came from here it stays as it is. Raises ValueError for a definition that
     is illegal, clashes or does not fit the unit, and OSError if the library cannot be loaded.
     """
-    cache.load(library, functools.partial(_register, op_def))
+    cache.load(library, functools.partial(_register, op_def, gpu))
 
 
-def _register(op_def: OpDef, library: Path) -> None:
+def _register(op_def: OpDef, gpu: int | None, library: Path) -> None:
     definition = op_def.SerializeToString()
     message = ctypes.create_string_buffer(_MESSAGE_CAPACITY)
     code = _host().ovl_register_op(
         definition,
         ctypes.c_size_t(len(definition)),
         os.fsencode(library.absolute()),
+        ctypes.c_void_p(gpu),
         message,
         ctypes.c_size_t(len(message)),
     )

@@ -56,9 +56,10 @@ def _registered(
     if name not in _messages_of:
         source = emit_cpu_unit(program, opt_level).source
         library = build.build_unit(source, f"operator {program.name!r}")
+        gpu = host.gpu_op(program, opt_level)
         with _lock:
             if name not in _messages_of:
-                host.register_op(op_definition(name, program, opt_level), library)
+                host.register_op(op_definition(name, program, opt_level), library, gpu)
                 gradient = functools.partial(_gradient, program, paired, opt_level)
                 with contextlib.suppress(KeyError):  # an exported wrapper has registered it
                     tf.RegisterGradient(name)(gradient)

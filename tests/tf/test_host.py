@@ -175,7 +175,8 @@ def test_registering_from_many_threads(library):
 
     with ThreadPoolExecutor(8) as executor:
         assert_array_equal(list(executor.map(register_and_call, names)), [2 * values()] * 32)
-    assert {len(kernels.get_registered_kernels_for_op(name).kernel) for name in names} == {1}
+    found = (kernels.get_registered_kernels_for_op(name).kernel for name in names)
+    assert {tuple(sorted(k.device_type for k in each)) for each in found} == {("CPU", "GPU")}
 
 
 @pytest.mark.parametrize("name", ["", "relu", "Naïve", 'A"b', "A b", "A\0b", "_a\0b", "_private"])

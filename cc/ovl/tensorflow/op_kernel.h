@@ -40,15 +40,24 @@ class Call {
 
   bool Run(const OvlTensor* inputs, OvlFailure* failure) {
     // tf.data lowers the per-thread limit when it runs many calls side by side.
-    const int threads =
+    host_.threads =
         std::max(1, std::min(Workers().num_threads, ::tensorflow::GetPerThreadMaxParallelism()));
-    host_ = {this, AllocateOutput, AliasOutput, Allocate, Release, RunTasks, threads, nullptr};
-    if (op_->run(&host_, inputs, failure)) return true;
+    return op_->run(&host_, inputs, failure) || Failed(failure);
+  }
+
+  bool RunOnGpu(const OvlGpuOp& gpu, void* stream, bool is_deterministic, const OvlTensor* inputs,
+                OvlFailure* failure, const char** problem) {
+    host_.stream = stream;
+    host_.is_deterministic = is_deterministic;
+    return gpu.run(gpu.context, &host_, inputs, failure, problem) || Failed(failure);
+  }
+
+ private:
+  bool Failed(OvlFailure* failure) const {
     if (refused_) *failure = refusal_;
     return false;
   }
 
- private:
   const ::tensorflow::DeviceBase::CpuWorkerThreads& Workers() const {
     return *context_->device()->tensorflow_cpu_worker_threads();
   }
@@ -116,7 +125,8 @@ class Call {
 
   const OvlOp* const op_;
   ::tensorflow::OpKernelContext* const context_;
-  OvlHost host_;
+  OvlHost host_ = {this,     AllocateOutput, AliasOutput, Allocate, Release,
+                   RunTasks, 1,              nullptr,     false,    nullptr};
   bool refused_ = false;
   OvlFailure refusal_;  // why an output was refused, which the unit cannot know
 };
@@ -145,11 +155,20 @@ class OpKernel : public ::tensorflow::OpKernel {
     }
 
     OvlFailure failure = {kOvlOutOfMemory, 0, 0};
-    if (Call(op_, context).Run(inputs.data(), &failure)) return;
+    if (Run(context, inputs.data(), &failure) || failure.site == kOvlDeviceFailure) return;
     std::vector<const int64_t*> shapes;
     for (const OvlTensor& input : inputs) shapes.push_back(input.shape);
     context->SetStatus(FailureStatus(*op_, failure, messages_, shapes.data()));
   }
+
+ protected:
+  // Whoever reports kOvlDeviceFailure has set the context's status.
+  virtual bool Run(::tensorflow::OpKernelContext* context, const OvlTensor* inputs,
+                   OvlFailure* failure) {
+    return Call(op_, context).Run(inputs, failure);
+  }
+
+  const OvlOp* op() const { return op_; }
 
  private:
   void RejectInput(::tensorflow::OpKernelContext* context, int input) const {

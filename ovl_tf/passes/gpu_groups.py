@@ -1,0 +1,135 @@
+"""Chooses the loops that a warp or a block shares out, when a group of threads runs each worker."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ovl_tf.ir import dims
+from ovl_tf.ir.dims import Dim
+from ovl_tf.ir.nodes import (
+    Allocate,
+    Block,
+    Buffer,
+    Compute,
+    If,
+    Load,
+    Loop,
+    Role,
+    Statement,
+    Store,
+    blocks,
+    operand_dim,
+    walk,
+)
+from ovl_tf.passes.affine import Forms, values_in
+from ovl_tf.passes.dependence import Accumulator, Dependent, accumulators_of
+from ovl_tf.passes.lanes import Lanes
+
+WARP = 32
+_UNKNOWN_PASSES = 64
+_ACCESS_COST = 4
+_MAX_WASTE = 8  # a scattered access uses 4 bytes of the 32 that memory delivers
+_REDUCTION_COST = 12
+
+
+class Sharing(NamedTuple):
+    loops: dict[Loop, dict[Buffer, Accumulator]]
+    cost: float  # for each thread of a warp
+    obstacles: dict[Loop, str]  # why a long loop cannot be shared
+
+
+def passes_of(loop: Loop) -> Dim:
+    """The loop's count, or a guess where data decide it."""
+    count = operand_dim(loop.count) if loop.running is None else None
+    return _UNKNOWN_PASSES if count is None else count
+
+
+def thread_cost(block: Block, neighbours: Lanes | None) -> float:
+    """One thread's instructions, roughly, given how the threads beside it differ."""
+    total = 0.0
+    for statement in block:
+        inner = sum(thread_cost(arm, neighbours) for arm in blocks(statement))
+        repeats = _typical_passes(statement) if isinstance(statement, Loop) else 1
+        total += repeats * (inner + _own_cost(statement, neighbours))
+    return total
+
+
+def _typical_passes(loop: Loop) -> int:
+    return min(max(dims.typical(passes_of(loop)), 1), 1 << 20)
+
+
+def _own_cost(statement: Statement, neighbours: Lanes | None) -> float:
+    if isinstance(statement, Compute):
+        return statement.primitive.cost
+    if not isinstance(statement, (Load, Store)):
+        return 1
+    if statement.buffer.role is Role.LOCAL:
+        return len(statement.index)
+    stride = neighbours.stride(statement.index[0]) if neighbours else 0
+    waste = min(max(abs(stride), 1), _MAX_WASTE) if isinstance(stride, int) else _MAX_WASTE
+    # Squared, since memory and not arithmetic is what most kernels wait for.
+    return _ACCESS_COST * waste**2
+
+
+def share_loops(block: Block, forms: Forms) -> Sharing:
+    """Outside the shared loops, all of a group's threads do the same."""
+    found = Sharing({}, 0, {})
+    total = 0.0
+    for statement in block:
+        if isinstance(statement, Loop):
+            parts = [_share_loop(statement, forms)]
+        elif isinstance(statement, If):
+            parts = [share_loops(arm, forms) for arm in blocks(statement)]
+        else:
+            parts = [Sharing({}, _own_cost(statement, None), {})]
+        for part in parts:
+            found.loops.update(part.loops)
+            found.obstacles.update(part.obstacles)
+            total += part.cost
+    return found._replace(cost=total)
+
+
+def _share_loop(loop: Loop, forms: Forms) -> Sharing:
+    passes, inner = _typical_passes(loop), share_loops(loop.body, forms)
+    serial = inner._replace(cost=passes * (1 + inner.cost))
+    if passes < WARP:
+        return serial
+    try:
+        accumulators = _accumulators(loop, forms)
+    except Dependent as reason:
+        serial.obstacles[loop] = str(reason)
+        return serial
+    each = 1 + thread_cost(loop.body, Lanes(loop.body, loop.index, tuple(accumulators)))
+    cost = math.ceil(passes / WARP) * each + _REDUCTION_COST * len(accumulators)
+    return Sharing({loop: accumulators}, cost, {}) if cost < serial.cost else serial
+
+
+def _accumulators(loop: Loop, forms: Forms) -> dict[Buffer, Accumulator]:
+    """Stricter than for vectors: threads keep no order, and do not see each other's locals."""
+    accumulators = accumulators_of(loop, forms)
+    for variable, accumulator in accumulators.items():
+        if accumulator.scan is not None:
+            raise Dependent(f"it uses the running value of `{variable.name or 'a variable'}`")
+    statements = list(walk(loop.body))
+    own = {s.buffer for s in statements if isinstance(s, Allocate)}
+    inner = {s.result for s in statements if isinstance(s, (Compute, Load))}
+    inner |= {s.index for s in statements if isinstance(s, Loop)}
+    for store in statements:
+        if not isinstance(store, Store) or not store.index or store.buffer in own:
+            continue
+        if store.buffer.role is Role.LOCAL:
+            raise Dependent(f"it writes the local tensor `{store.buffer.name}`")
+        stride, rest = dims.split(forms.of(store.index[0]), loop.index) or (0, 0)
+        is_distinct = _is_nonzero(stride, store.buffer) and not inner & set(values_in(rest))
+        if not (store.accumulate or is_distinct):
+            raise Dependent(f"passes may store to the same element of `{store.buffer.name}`")
+    return accumulators
+
+
+def _is_nonzero(stride: Dim, buffer: Buffer) -> bool:
+    """True also where a stride of zero would mean that the buffer has no element to store to."""
+    if len(dims.terms(stride)) != 1 or abs(dims.terms(stride)[0][1]) >= 1 << 31:
+        return False
+    factors = set(dims.atoms(stride))
+    return all(factors <= set(monomial) for monomial, _ in dims.terms(buffer.shape[0]))
