@@ -1,0 +1,14 @@
+"""Keras layers. Importing this registers them, so loading a model needs no `custom_objects`."""
+
+import keras
+
+from ovl_tf.layers.lstm_cell import LSTMCell
+from ovl_tf.layers.operator_layer import OperatorLayer
+
+__all__ = ["LSTMCell", "OperatorLayer"]
+
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"ovl_tf.layers needs Keras's TensorFlow back end, not {keras.backend.backend()!r}. "
+        "Set KERAS_BACKEND=tensorflow before Keras is imported."
+    )

@@ -1,0 +1,77 @@
+"""Keras's LSTM cell, with all that follows the matrix products in one generated op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import ovl_tf as ovl
+from ovl_tf.layers.activations import in_the_language
+
+
+@ovl.operator()
+def lstm_with_activations(
+    concat: Any, c: Any, activation: Any = None, recurrent_activation: Any = None
+) -> Any:
+    """As `stdops.lstm`, with the blocks in Keras's order."""
+    row, unit = ovl.position_in(c.shape)
+    assert concat.shape == [c.shape[0], 4 * c.shape[1]], "the states must be [batch, units]"
+    i, f, j, o = (concat[row, block * c.shape[1] + unit] for block in range(4))
+    new_c, new_h = ovl.output_like(c), ovl.output_like(c)
+    state = recurrent_activation(f) * c[row, unit] + recurrent_activation(i) * activation(j)
+    new_c[row, unit] = state
+    new_h[row, unit] = recurrent_activation(o) * activation(state)
+    return new_c, new_h
+
+
+@keras.saving.register_keras_serializable(package="ovl_tf")
+class LSTMCell(keras.layers.LSTMCell):  # type: ignore[misc]
+    """A `keras.layers.LSTMCell`, with the same arguments, weights and results.
+
+    Its gates run as the op of `stdops.lstm`, and their gradient as that of `stdops.lstm_grad`.
+    Other activations than the default ones get an op of their own.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.supports_jit = False
+        self._activation = in_the_language(self.activation, "activation")
+        self._recurrent_activation = in_the_language(
+            self.recurrent_activation, "recurrent_activation"
+        )
+
+    def call(self, inputs: Any, states: Sequence[Any], training: bool = False) -> Any:
+        h, c = states
+        drops_inputs = training and 0 < self.dropout < 1
+        drops_state = training and 0 < self.recurrent_dropout < 1
+        concat = _product(inputs, self.kernel, self.get_dropout_mask if drops_inputs else None)
+        if self.use_bias:
+            concat = tf.nn.bias_add(concat, self.bias)
+        concat += _product(
+            h, self.recurrent_kernel, self.get_recurrent_dropout_mask if drops_state else None
+        )
+        new_c, new_h = ovl.as_tensorflow(self._gates(concat, c))
+        return new_h, [new_h, new_c]
+
+    def _gates(self, concat: Any, c: Any) -> Any:
+        if self._activation is ovl.tanh and self._recurrent_activation is ovl.sigmoid:
+            return ovl.stdops.lstm(concat, c, forget_bias=0.0, blocks="ifjo")
+        return lstm_with_activations(
+            concat, c, activation=self._activation, recurrent_activation=self._recurrent_activation
+        )
+
+    def compute_output_shape(self, inputs_shape: Any, states_shape: Any = None) -> Any:
+        shape = (inputs_shape[0], self.units)
+        return shape, [shape, shape]
+
+
+def _product(x: Any, weights: Any, get_dropout_mask: Any) -> Any:
+    """Keras draws either one dropout mask, or a list with one for each gate."""
+    if get_dropout_mask is None:
+        return keras.ops.matmul(x, weights)
+    masks = tf.nest.flatten(get_dropout_mask(x))
+    blocks = zip(masks, tf.split(weights, len(masks), axis=1), strict=True)
+    return tf.concat([keras.ops.matmul(x * mask, block) for mask, block in blocks], axis=1)

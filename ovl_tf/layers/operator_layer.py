@@ -1,0 +1,126 @@
+"""Any operator as a Keras layer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ovl_tf._tensorflow import as_tensorflow
+from ovl_tf.errors import OperatorTypeError, OperatorValueError
+from ovl_tf.language.handles import Output, outputs_of, unwrap
+from ovl_tf.language.operators import Operator
+
+_LAYER_KEYWORDS = frozenset(
+    ("activity_regularizer", "autocast", "dtype", "input_shape", "name", "trainable")
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Bound:
+    """An operator with its constants, where Keras will not wrap them to look for weights."""
+
+    op: Callable[..., Any]
+    constants: dict[str, Any]
+    reference: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+# A config can outlive its layer, so these are kept for as long as the process runs.
+_referenced: dict[str, _Bound] = {}
+
+
+@keras.saving.register_keras_serializable(package="ovl_tf")
+class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
+    """Applies `op` with these constants to a tensor, or to a list of tensors.
+
+    It gives a tensor, or a list if `op` has several outputs. `op` is an operator in function or
+    class form, or a plain function that applies operators. The keywords of `keras.layers.Layer`,
+    such as `name` and `dtype`, go to the layer unless `op` has a parameter of that name.
+    """
+
+    def __init__(self, op: Any, /, **constants: Any) -> None:
+        if isinstance(op, _Bound):  # from a config, whose keywords are all the layer's
+            bound, options = op, constants
+        else:
+            for_layer = _LAYER_KEYWORDS.intersection(constants) - _parameter_names(op)
+            options = {name: constants.pop(name) for name in for_layer}
+            bound = _Bound(op, constants)
+        super().__init__(**options)
+        self.supports_jit = False
+        self._bound = bound
+
+    def call(self, inputs: Any) -> Any:
+        return as_tensorflow(self._apply(inputs))
+
+    def _apply(self, inputs: Any) -> list[Output]:
+        """Traces the operator, and compiles nothing."""
+        tensors = [
+            tf.TensorSpec(x.shape, x.dtype) if isinstance(x, keras.KerasTensor) else x
+            for x in _listed(inputs)
+        ]
+        outputs = outputs_of(self._bound.op(*tensors, **self._bound.constants))
+        return [output for output in outputs if output is not None]
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        return unwrap([keras.KerasTensor(y.sizes, y.dtype.name) for y in self._apply(inputs)])
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        """Keras gives no dtypes here, so the inputs are taken to be of the compute dtype."""
+        as_spec = functools.partial(tf.TensorSpec, dtype=self.compute_dtype)
+        specs = keras.tree.map_shape_structure(as_spec, input_shape)
+        return unwrap([y.sizes for y in self._apply(specs)])
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        masks = keras.tree.flatten(previous_mask)
+        masked = [(x, m) for x, m in zip(_listed(inputs), masks, strict=False) if m is not None]
+        if not masked:
+            return None
+
+        def mask_of(output: Output) -> Any:
+            fitting = [mask for x, mask in masked if _keeps_axes(x, output, len(mask.shape))]
+            alike = [mask for mask in fitting if len(mask.shape) == len(fitting[0].shape)]
+            return functools.reduce(keras.ops.logical_and, alike) if alike else None
+
+        return unwrap([mask_of(output) for output in self._apply(inputs)])
+
+    def get_config(self) -> dict[str, Any]:
+        _referenced[self._bound.reference] = self._bound
+        return {**super().get_config(), "reference": self._bound.reference}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> OperatorLayer:
+        options = dict(config)
+        bound = _referenced.get(options.pop("reference", None))
+        if bound is None:
+            raise OperatorValueError(
+                f"the OperatorLayer {config.get('name')!r} was saved by another process, and its "
+                "operator is not stored with it. Build the model in code, and call "
+                "`model.load_weights` on the file."
+            )
+        return cls(bound, **options)
+
+
+def _parameter_names(op: Any) -> set[str]:
+    is_class_form = isinstance(op, type) and issubclass(op, Operator)
+    function = getattr(op, "op", None) if is_class_form else op
+    if not callable(function):
+        raise OperatorTypeError(
+            f"OperatorLayer takes an operator, as in `OperatorLayer(op)(x)`, not {op!r}."
+        )
+    return set(inspect.signature(function).parameters)
+
+
+def _listed(inputs: Any) -> list[Any]:
+    return list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+
+
+def _keeps_axes(x: Any, output: Output, count: int) -> bool:
+    # With no axis left after them, the sizes may match by chance, as in a sum over time.
+    has_features = len(output.sizes) > count or len(output.sizes) == len(x.shape)
+    return has_features and tuple(x.shape)[:count] == output.sizes[:count]
