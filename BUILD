@@ -45,6 +45,18 @@ cc_binary(
     ],
 )
 
+# Compiles and launches CUDA kernels. It needs no CUDA to build.
+cc_binary(
+    name = "cuda_runner.so",
+    srcs = glob(["cc/cuda_runner/*"]),
+    copts = [
+        "-O1",
+        "-fvisibility=hidden",
+    ],
+    linkshared = True,
+    deps = [":ovl"],
+)
+
 # `lstm` and `lstm_grad`, built by the BUILD file that `ovl.export` writes, beside their wrapper.
 genrule(
     name = "lstm_ops",

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ovl_tf.codegen import cuda_unit
 from ovl_tf.codegen.unit import INCLUDES, emit_cpu_unit
 from ovl_tf.codegen.writer import Writer
 from ovl_tf.ir.names import identifier
@@ -18,10 +19,15 @@ _LITERAL_WIDTH = 84
 _HEAD = f"""\
 // TensorFlow ops exported by ovl_tf.
 #include "ovl/tensorflow/op_kernel.h"
+#include "ovl/tensorflow/static_gpu_op_kernel.h"
 #include "tensorflow/core/framework/op.h"
 
 // After TensorFlow's headers, which need all of <immintrin.h>.
-{INCLUDES}"""
+{INCLUDES}{cuda_unit.INCLUDES}
+namespace {{
+extern const char kCudaHeaders[];  // at the end of this file
+}}
+"""
 
 
 class NamedOp(NamedTuple):
@@ -34,7 +40,7 @@ class NamedOp(NamedTuple):
         return [site.template for site in emit_cpu_unit(self.program, self.opt_level).sites]
 
 
-def emit_op_source(ops: Sequence[NamedOp]) -> str:
+def emit_op_source(ops: Sequence[NamedOp], cuda_headers: str) -> str:
     """All in one file, since TensorFlow's headers take longer to compile than any op."""
     writer = Writer()
     writer.line(_HEAD)
@@ -44,10 +50,12 @@ def emit_op_source(ops: Sequence[NamedOp]) -> str:
         writer.line(textwrap.fill(heading, 100, initial_indent="// ", subsequent_indent="// "))
         writer.line(f"namespace {{\nnamespace {op.name} {{\n")
         writer.line(emit_cpu_unit(op.program, op.opt_level).definitions)
+        _print_gpu_kernel(writer, op)
         _print_definition(writer, op)
         _print_kernel_registrations(writer, op)
         writer.line(f"}}  // namespace {op.name}\n}}  // namespace\n")
-    return writer.text().rstrip() + "\n"
+    writer.line(f"namespace {{\nconst char kCudaHeaders[] = {_raw_string(cuda_headers)};\n}}")
+    return writer.text()
 
 
 def describe_type(buffer: Buffer) -> str:
@@ -57,6 +65,19 @@ def describe_type(buffer: Buffer) -> str:
 
 def _described(buffers: Sequence[Buffer]) -> str:
     return ", ".join(f"{identifier(b.name)} {describe_type(b)}".lstrip() for b in buffers)
+
+
+def _raw_string(cuda: str) -> str:
+    """CUDA source holds no text of the user's, so nothing in it can end the literal."""
+    return f'R"cuda(\n{cuda})cuda"'
+
+
+def _print_gpu_kernel(writer: Writer, op: NamedOp) -> None:
+    unit = cuda_unit.emit_cuda_unit(op.program, op.opt_level)
+    writer.line(f"namespace gpu {{\n\nconst char kCudaKernels[] = {_raw_string(unit.kernels)};\n")
+    writer.line(unit.definitions)
+    writer.line("using Kernel = ovl::tf::StaticGpuOpKernel<GetOp, kCudaHeaders, kCudaKernels>;\n")
+    writer.line("}  // namespace gpu\n")
 
 
 def _print_definition(writer: Writer, op: NamedOp) -> None:
@@ -77,9 +98,9 @@ def _print_kernel_registrations(writer: Writer, op: NamedOp) -> None:
     writer.line("// Yields to any copy of this op that was loaded earlier.")
     writer.line("const int kPriority =")
     writer.line(f'    -tensorflow::GetRegisteredKernelsForOp("{op.name}").kernel_size();')
-    builder = f'Name("{op.name}").Device(tensorflow::DEVICE_CPU).Priority(kPriority)'
-    arguments = [builder, "ovl::tf::StaticOpKernel<GetOp>"]
-    writer.line(writer.call("REGISTER_KERNEL_BUILDER", arguments) + ";\n")
+    for device, kernel in (("CPU", "ovl::tf::StaticOpKernel<GetOp>"), ("GPU", "gpu::Kernel")):
+        builder = f'Name("{op.name}").Device(tensorflow::DEVICE_{device}).Priority(kPriority)'
+        writer.line(writer.call("REGISTER_KERNEL_BUILDER", [builder, kernel]) + ";\n")
 
 
 def _tensorflow_type(dtype: DType) -> str:

@@ -13,6 +13,7 @@ from ovl_tf.ir.graph import Graph, Step
 from ovl_tf.language.frames import here
 from ovl_tf.language.handles import Arguments, outputs_of, to_graph
 from ovl_tf.runtime import build, cache, sources
+from ovl_tf.runtime.cuda_installation import device_prelude
 from ovl_tf.tf import host, ops
 from ovl_tf.tf.export_folder import adding_files
 
@@ -39,8 +40,8 @@ def export_handles(source: Any, directory: Path) -> Path:
 def source_files(handles: Any) -> dict[str, str]:
     """The text of every exported file but the library, by its path in the folder."""
     named_ops, gradients = _ops_and_gradients(handles)
-    source = emit_op_source(named_ops)
-    flags = ["-std=c++17", "-fvisibility=hidden", "-DNDEBUG", "-w", *build.unit_flags()]
+    source = emit_op_source(named_ops, device_prelude())
+    flags = ["-std=c++17", "-fvisibility=hidden", "-DNDEBUG", "-w", "-ldl", *build.unit_flags()]
     return {
         _SOURCE: source,
         _WRAPPER: emit_op_wrapper(named_ops, gradients, _LIBRARY),

@@ -47,12 +47,15 @@ class Nvrtc {
   // Results must not depend on the back end, so products and sums are never contracted.
   std::vector<std::string> options() const {
     const std::string target = (is_exact_ ? "sm_" : "compute_") + std::to_string(target_);
-    return {"--gpu-architecture=" + target,
-            "--std=c++17",
-            "--fmad=false",
-            "--device-as-default-execution-space",
-            "--diag-suppress=177,550",  // unused functions and variables
-            "--ptxas-options=--verbose"};
+    std::vector<std::string> words = {"--gpu-architecture=" + target,
+                                      "--std=c++17",
+                                      "--fmad=false",
+                                      "--device-as-default-execution-space",
+                                      "--diag-suppress=177,550",  // unused functions and variables
+                                      "--ptxas-options=--verbose"};
+    // Later versions keep a cache of their own through the driver. This way all behave alike.
+    if (major_ > 12 || minor_ >= 9) words.push_back("--no-cache");
+    return words;
   }
 
   struct Output {

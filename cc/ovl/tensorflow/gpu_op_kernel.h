@@ -20,14 +20,13 @@ class GpuOpKernel : public OpKernel {
   GpuOpKernel(::tensorflow::OpKernelConstruction* context, const OvlOp* op, const OvlGpuOp* gpu)
       : OpKernel(context, op), gpu_(gpu) {}
 
- protected:
-  virtual void* Stream(::tensorflow::OpKernelContext* context) const {
+ private:
+  static void* Stream(::tensorflow::OpKernelContext* context) {
     const ::tensorflow::DeviceContext* device = context->op_device_context();
     if (device == nullptr || device->stream() == nullptr) return nullptr;
     return device->stream()->platform_specific_handle().stream;
   }
 
- private:
   bool Run(::tensorflow::OpKernelContext* context, const OvlTensor* inputs,
            OvlFailure* failure) override {
     const char* problem = nullptr;
