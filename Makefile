@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+SEEDS ?= 0:400
 WORKERS ?= $(shell n=$$(nproc); echo $$((n > 2 ? n : 2)))
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup train test test-bazel lint bench
+.PHONY: fuzz setup train test test-bazel test-gpu lint bench bench-gpu
 
 setup: $(INSTALLED)
 
@@ -23,6 +24,9 @@ test-bazel: $(INSTALLED)
 		--override_repository=rules_cc="$$PWD/bazel/rules_cc" $(ARGS) //:all
 	$(BIN)/python -B bazel/check_lstm.py build/bazel-bin/lstm
 
+fuzz: $(INSTALLED)
+	OVL_FUZZ_SEEDS=$(SEEDS) $(BIN)/python -m pytest --numprocesses $(WORKERS) tests/test_fuzz.py $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
@@ -30,6 +34,13 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# These two use $(PYTHON) as it is, so they work offline and without TensorFlow. See docs/gpu.md.
+test-gpu:
+	OVL_TF_REQUIRE_GPU=1 $(PYTHON) -m pytest tests/cuda/test_on_gpu.py $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=".$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py
 
 # An environment whose creation failed half-way has a python but no pip.
 $(INSTALLED): pyproject.toml

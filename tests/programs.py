@@ -3,14 +3,17 @@
 Every back end runs `CASES` and `FAILURES`. Sizes are odd, so that the last vector is part full.
 """
 
+import importlib.util
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 import ovl_tf as ovl
+
+# A GPU test machine need not have ml_dtypes, without which NumPy has no bfloat16.
+HALVES = [np.float16, *([ovl.bfloat16.as_numpy()] if importlib.util.find_spec("ml_dtypes") else [])]
 
 _rng = np.random.default_rng(1)
 
@@ -249,7 +252,7 @@ def half_sum(x):
     return outputs(row, x.shape[0], total, x[row, 0] * 0.5)
 
 
-for _dtype in (np.float16, ml_dtypes.bfloat16):
+for _dtype in HALVES:
     case(
         np.ones((3, 4096), _dtype),
         expected=lambda x: (np.full(3, 4096, x.dtype), np.full(3, 0.5, x.dtype)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from ovl_tf.ir import dims
@@ -45,12 +46,14 @@ def passes_of(loop: Loop) -> Dim:
     return _UNKNOWN_PASSES if count is None else count
 
 
-def thread_cost(block: Block, neighbours: Lanes | None) -> float:
+def thread_cost(block: Block, neighbours: Lanes | None, shared: Container[Loop] = ()) -> float:
     """One thread's instructions, roughly, given how the threads beside it differ."""
     total = 0.0
     for statement in block:
-        inner = sum(thread_cost(arm, neighbours) for arm in blocks(statement))
+        inner = sum(thread_cost(arm, neighbours, shared) for arm in blocks(statement))
         repeats = _typical_passes(statement) if isinstance(statement, Loop) else 1
+        if statement in shared:
+            repeats = math.ceil(repeats / WARP)
         total += repeats * (inner + _own_cost(statement, neighbours))
     return total
 
@@ -102,7 +105,8 @@ def _share_loop(loop: Loop, forms: Forms) -> Sharing:
         return serial
     each = 1 + thread_cost(loop.body, Lanes(loop.body, loop.index, tuple(accumulators)))
     cost = math.ceil(passes / WARP) * each + _REDUCTION_COST * len(accumulators)
-    return Sharing({loop: accumulators}, cost, {}) if cost < serial.cost else serial
+    # Even scattered accesses beat idle threads, so cost only chooses between nested loops.
+    return serial if inner.loops and serial.cost < cost else Sharing({loop: accumulators}, cost, {})
 
 
 def _accumulators(loop: Loop, forms: Forms) -> dict[Buffer, Accumulator]:

@@ -183,8 +183,7 @@ def _group_variants(fast: Variant, last: Variant, notes: list[str]) -> Iterator[
 def _in_groups(variant: Variant) -> tuple[Variant | None, dict[Loop, str]]:
     kernel = variant.kernel
     sharing = share_loops(kernel.body, Forms(kernel.body))
-    alone = thread_cost(kernel.body, None)
-    if not sharing.loops or 1.25 * sharing.cost > alone:
+    if 1.25 * thread_cost(kernel.body, None, sharing.loops) >= thread_cost(kernel.body, None):
         return None, sharing.obstacles
     neighbours = Lanes(kernel.body, kernel.position[-1]) if kernel.grid else None
     grouped = replace(

@@ -1,0 +1,22 @@
+"""The GPU OpKernels, of an op registered at run time and of an exported one."""
+
+import numpy as np
+import tensorflow as tf
+from gpu_programs import doubled
+from runtime import probe
+from tensorflow.python.framework import kernels
+
+import ovl_tf as ovl
+
+
+def test_the_gpu_kernel_is_registered_with_the_priority_of_the_cpu_kernel():
+    with tf.Graph().as_default():
+        op = ovl.as_tensorflow(doubled(np.ones(3, np.int32))).op
+    found = kernels.get_registered_kernels_for_op(op.type).kernel
+    assert sorted((k.device_type, k.priority) for k in found) == [("CPU", 1), ("GPU", 1)]
+
+
+def test_they_use_the_stream_and_the_memory_of_tensorflow():
+    code = "from cuda.op_kernel_scenario import main; main()"
+    stdout, _ = probe.finish(probe.start_python(code, CUDA_VISIBLE_DEVICES=""))
+    assert stdout.endswith("done\n")
