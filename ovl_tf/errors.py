@@ -30,6 +30,8 @@ NOWHERE = Location("<generated>", 0)
 class OperatorError(Exception):
     """Base of every error about an operator's definition, arguments or run."""
 
+    ag_pass_through = True  # inside `tf.function`, AutoGraph would turn it into a StagingError
+
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message if location is None else f"{message}\n{location.excerpt()}")
         self.location = location

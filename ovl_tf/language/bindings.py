@@ -6,6 +6,7 @@ loop, or `v = 0` under `if_`, would silently mean something else than it says.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from types import FrameType, FunctionType, ModuleType
@@ -50,7 +51,8 @@ def _members(thing: Any) -> Iterator[tuple[Any, Any]]:
             if _is_filled(cell):
                 yield name, cell.cell_contents
     elif not issubclass(kind, (Arithmetic, ModuleType, type)):
-        yield from getattr(thing, "__dict__", {}).items()
+        with contextlib.suppress(AttributeError):
+            yield from object.__getattribute__(thing, "__dict__").items()
 
 
 def _is_filled(cell: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
@@ -41,6 +42,12 @@ class OperatorFunction:
         self.gradient: Callable[..., Any] | None = None
         self.is_gradient = False
         self._forbid_none = forbid_none
+
+    def describe_as(self, function: Callable[..., Any]) -> None:
+        """Takes the function's name, documentation and signature."""
+        functools.update_wrapper(self, function, updated=())
+        self.__signature__ = inspect.signature(function)
+        del vars(self)["__wrapped__"]  # `tf.function` would unwrap an operator given as an argument
 
     def __call__(self, /, *tensors: Any, **constants: Any) -> Handle:
         return Handle(self.apply(tensors, constants))
@@ -129,7 +136,7 @@ def operator(forbid_none_valued_constants: Any = True, name: str | None = None) 
         title = name or str(getattr(function, "__name__", "operator"))
         parameters = Parameters(function, keywords_are_constants=False)
         defined = OperatorFunction(function, title, parameters, bool(forbid_none_valued_constants))
-        functools.update_wrapper(defined, function, updated=())
+        defined.describe_as(function)
         return defined
 
     return keep_from_autograph(decorate)

@@ -179,7 +179,7 @@ class Variable(Arithmetic):
         trace.emit(Load(result, self._buffer, ()))
         return Traced(result, self.dtype, self._kind)
 
-    def __ilshift__(self, value: Any) -> Any:
+    def __ilshift__(self, value: Any) -> Variable:  # type: ignore[misc]
         operand = adapt(as_term(value), self.dtype, widen=self._kind is Kind.INDEX)
         current().use(self._buffer)
         current().emit(Store(self._buffer, (), operand))
