@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,7 +78,7 @@ def elementwise(function: Callable[..., Any]) -> OperatorFunction:
 
     parameters = Parameters(function, keywords_are_constants=False)
     operator = _Elementwise(kernel, function.__name__, parameters, True)
-    functools.update_wrapper(operator, function, updated=())
+    operator.describe_as(function)
     return operator
 
 

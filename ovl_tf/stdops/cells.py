@@ -87,3 +87,34 @@ def lstm_grad(
         d_concat[row, column] = d_gate
     d_c[row, unit] = d_state * f
     return d_concat, d_c
+
+
+@ovl.operator()
+def lstm_jvp(
+    concat: Any, c: Any, d_concat: Any, d_c: Any, forget_bias: Any = None, blocks: str = "ijfo"
+) -> Any:
+    """The forward-mode derivative of `lstm`: the inputs' tangents give `d_new_c, d_new_h`.
+
+    >>> zeros = [[0.0] * 4]
+    >>> ovl.evaluate(lstm_jvp(zeros, [[0.0]], zeros, [[1.0]], forget_bias=0.0))
+    [array([[0.5]]), array([[0.25]])]
+    """
+    require(
+        d_concat.shape == concat.shape and d_c.shape == c.shape,
+        "`d_concat` and `d_c` must have the shapes of `concat` and `c`",
+        concat=concat,
+        c=c,
+        d_concat=d_concat,
+        d_c=d_c,
+    )
+    row, unit = _row_and_unit(c)
+    columns = _columns(c, unit, blocks)
+    i, j, f, o = _gates(concat, c, row, columns, forget_bias)
+    d_i, d_j, d_f, d_o = (d_concat[row, column] for column in columns)
+    squashed = ovl.tanh(c[row, unit] * f + i * j)
+    d_kept = (d_c[row, unit] + c[row, unit] * (1 - f) * d_f) * f
+    d_state = d_kept + i * ((1 - i) * d_i * j + (1 - j * j) * d_j)
+    d_new_c, d_new_h = ovl.output_like(c), ovl.output_like(c)
+    d_new_c[row, unit] = d_state
+    d_new_h[row, unit] = o * ((1 - squashed * squashed) * d_state + squashed * (1 - o) * d_o)
+    return d_new_c, d_new_h

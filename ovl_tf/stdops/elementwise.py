@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ovl_tf.stdops._broadcasting import infix
+import ovl_tf as ovl
+from ovl_tf.stdops._broadcasting import elementwise, infix
 
 
 @infix
@@ -125,3 +126,153 @@ def neg(x: Any) -> Any:
     [-1, 2]
     """
     return -x
+
+
+@elementwise
+def minimum(a: Any, b: Any) -> Any:
+    """The lesser of `a` and `b`, or NaN if either is.
+
+    >>> ovl.evaluate(minimum([1, 3], 2)).tolist()
+    [1, 2]
+    """
+    return ovl.minimum(a, b)
+
+
+@elementwise
+def maximum(a: Any, b: Any) -> Any:
+    """The greater of `a` and `b`, or NaN if either is.
+
+    >>> ovl.evaluate(maximum([1, 3], 2)).tolist()
+    [2, 3]
+    """
+    return ovl.maximum(a, b)
+
+
+@elementwise
+def power(a: Any, b: Any) -> Any:
+    """`a ** b`.
+
+    >>> ovl.evaluate(power([2, 3], 2)).tolist()
+    [4, 9]
+    """
+    return a**b
+
+
+@elementwise
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a` where `condition` is nonzero, and `b` elsewhere.
+
+    >>> ovl.evaluate(where([True, False], [1, 2], 0)).tolist()
+    [1, 0]
+    """
+    return ovl.where(condition, a, b)
+
+
+@elementwise
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent.
+
+    >>> ovl.evaluate(tanh(1.0)).round(4).item()
+    0.7616
+    """
+    return ovl.tanh(x)
+
+
+@elementwise
+def sin(x: Any) -> Any:
+    """The sine.
+
+    >>> ovl.evaluate(sin(1.0)).round(4).item()
+    0.8415
+    """
+    return ovl.sin(x)
+
+
+@elementwise
+def cos(x: Any) -> Any:
+    """The cosine.
+
+    >>> ovl.evaluate(cos(1.0)).round(4).item()
+    0.5403
+    """
+    return ovl.cos(x)
+
+
+@elementwise
+def tan(x: Any) -> Any:
+    """The tangent.
+
+    >>> ovl.evaluate(tan(1.0)).round(4).item()
+    1.5574
+    """
+    return ovl.tan(x)
+
+
+@elementwise
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`.
+
+    >>> ovl.evaluate(sigmoid(0.0)).round(4).item()
+    0.5
+    """
+    return ovl.sigmoid(x)
+
+
+@elementwise
+def exp(x: Any) -> Any:
+    """e to the power `x`.
+
+    >>> ovl.evaluate(exp(1.0)).round(4).item()
+    2.7183
+    """
+    return ovl.exp(x)
+
+
+@elementwise
+def log(x: Any) -> Any:
+    """The natural logarithm.
+
+    >>> ovl.evaluate(log(2.0)).round(4).item()
+    0.6931
+    """
+    return ovl.log(x)
+
+
+@elementwise
+def sqrt(x: Any) -> Any:
+    """The square root.
+
+    >>> ovl.evaluate(sqrt(9.0)).round(4).item()
+    3.0
+    """
+    return ovl.sqrt(x)
+
+
+@elementwise
+def expm1(x: Any) -> Any:
+    """`exp(x) - 1`, precise near zero.
+
+    >>> ovl.evaluate(expm1(1e-99)).item()
+    1e-99
+    """
+    return ovl.expm1(x)
+
+
+@elementwise
+def log1p(x: Any) -> Any:
+    """`log(1 + x)`, precise near zero.
+
+    >>> ovl.evaluate(log1p(1e-99)).item()
+    1e-99
+    """
+    return ovl.log1p(x)
+
+
+@elementwise
+def cast(x: Any, *, dtype: Any = None) -> Any:
+    """`x` as `dtype`. Floats become integers by truncating and saturating.
+
+    >>> ovl.evaluate(cast([1.9, 300.0], dtype=ovl.uint8)).tolist()
+    [1, 255]
+    """
+    return ovl.cast(x, dtype)

@@ -1,0 +1,60 @@
+"""Splitting and joining tensors."""
+
+from __future__ import annotations
+
+import functools
+from numbers import Integral
+from typing import Any
+
+import ovl_tf as ovl
+from ovl_tf.errors import OperatorValueError
+from ovl_tf.stdops._arguments import axis_number, replaced, require
+
+
+@ovl.operator()
+def split(x: Any, split_dim: Any = None, num_split: Any = None) -> Any:
+    """`num_split` equal parts of `x`, along the axis `split_dim`.
+
+    >>> ovl.evaluate(split([1, 2, 3, 4], split_dim=0, num_split=2))
+    [array([1, 2]), array([3, 4])]
+    """
+    axis = axis_number(split_dim, "split_dim", x=x)
+    require(
+        isinstance(num_split, Integral) and int(num_split) > 0, "`num_split` must be positive", x=x
+    )
+    size = x.shape[axis]
+    require(size % num_split == 0, f"`num_split`={num_split} must divide axis {axis}", x=x)
+    shape = replaced(x.shape, axis, size // num_split)
+    pos = ovl.position_in(shape)
+    parts = [ovl.output(shape, x.dtype) for _ in range(num_split)]
+    for number, part in enumerate(parts):
+        part[pos] = x[replaced(pos, axis, number * shape[axis] + pos[axis])]
+    return parts
+
+
+@ovl.operator()
+def concat(*xs: Any, concat_dim: Any = None) -> Any:
+    """The tensors one after another along the axis `concat_dim`, where their sizes may differ.
+
+    >>> ovl.evaluate(concat([1, 2], [3], concat_dim=0))
+    array([1, 2, 3])
+    """
+    named = {f"xs[{number}]": x for number, x in enumerate(xs)}
+    if not xs:
+        raise OperatorValueError("`concat` needs at least one tensor in `xs`.")
+    axis = axis_number(concat_dim, "concat_dim", **named)
+    for x in xs:
+        agree = x.rank == xs[0].rank and replaced(x.shape, axis, 0) == replaced(
+            xs[0].shape, axis, 0
+        )
+        require(agree, f"the shapes must agree apart from `concat_dim`={concat_dim}", **named)
+    sizes = [x.shape[axis] for x in xs]
+    joined = ovl.output(replaced(xs[0].shape, axis, sum(sizes)), xs[0].dtype)
+    # Each worker copies one element of every part, so no worker has to search for its part.
+    pos = ovl.position_in(replaced(joined.shape, axis, functools.reduce(ovl.maximum, sizes)))
+    start = 0
+    for x, size in zip(xs, sizes, strict=True):
+        with ovl.if_(pos[axis] < size):
+            joined[replaced(pos, axis, start + pos[axis])] = x[pos]
+        start += size
+    return joined
