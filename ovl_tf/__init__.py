@@ -77,6 +77,7 @@ from ovl_tf.language.tensors import ones, output, output_like, position_in, scat
 from ovl_tf.runtime.cache import cache_directory, clear_op_cache
 from ovl_tf.runtime.evaluate import evaluate, profile
 from ovl_tf.runtime.explain import explain
+from ovl_tf.runtime.gradient_check import check_gradient
 
 # isort: split
 # The standard operators are written with the names above.
@@ -101,6 +102,7 @@ __all__ = [
     "cast",
     "ceil",
     "check",
+    "check_gradient",
     "clear_op_cache",
     "continue_",
     "cos",

@@ -6,7 +6,8 @@ from ovl_tf.codegen.spelling import c_type
 from ovl_tf.codegen.statements import Interface, ScalarPrinter, Source
 from ovl_tf.codegen.vectors import VectorPrinter, lane_count
 from ovl_tf.ir import dims
-from ovl_tf.ir.nodes import Buffer, Loop, Program, operand_dim
+from ovl_tf.ir.nodes import Buffer, Loop, operand_dim
+from ovl_tf.passes.pipeline import Lowered
 from ovl_tf.passes.vectorize import Plan, work_per_worker
 
 _MAX_STACK_ELEMENTS = 1024  # over all local tensors, counting a copy per lane as 16
@@ -28,10 +29,11 @@ class _WorkerPrinter(ScalarPrinter):
 
 
 class CpuKernel:
-    def __init__(self, source: Source, program: Program, plan: Plan) -> None:
+    def __init__(self, source: Source, lowered: Lowered, plan: Plan) -> None:
         self._source, self._writer, self._spelling = source, source.writer, source.spelling
         self._plan, self._kernel = plan, plan.kernel
-        self._interface = Interface(plan.kernel, program, source.spelling)
+        self._interface = Interface(plan.kernel, lowered.program, source.spelling)
+        self._contended = [b for b in self._interface.summed if b not in lowered.uncontended]
         self._name = source.spelling.fresh(f"{plan.kernel.name}_kernel")
 
     def print_function(self) -> None:
@@ -117,7 +119,7 @@ class CpuKernel:
 
     def _print_sums(self, pointers: dict[Buffer, str]) -> list[str]:
         """Tasks add into copies of their own, so sums need no atomics and repeat exactly."""
-        summed, checked = self._interface.summed, self._spelling.checked
+        summed, checked = self._contended, self._spelling.checked
         if any(buffer in self._interface.overwritten for buffer in summed):
             self._writer.line("split.use_one_task();")
             return []

@@ -10,23 +10,25 @@ from ovl_tf.codegen.spelling import c_type
 from ovl_tf.codegen.statements import Interface, Source
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Dim
-from ovl_tf.ir.nodes import Buffer, Program, dim_operand
+from ovl_tf.ir.nodes import Buffer, dim_operand
 from ovl_tf.passes.gpu_plan import GpuPlan, Variant
+from ovl_tf.passes.pipeline import Lowered
 
 
 class CudaKernel:
     """All variants have the same parameters."""
 
-    def __init__(self, source: Source, program: Program, plan: GpuPlan) -> None:
+    def __init__(self, source: Source, lowered: Lowered, plan: GpuPlan) -> None:
         self._source, self._spelling, self._plan = source, source.spelling, plan
-        self._interface = interface = Interface(plan.kernel, program, source.spelling)
+        self._interface = interface = Interface(plan.kernel, lowered.program, source.spelling)
         fresh = source.spelling.fresh
         self._names = {v: fresh(f"{plan.kernel.name[:24]}_{v.title}") for v in plan.variants}
         self._memory = {local: fresh(f"{local.name}_memory") for local in plan.in_scratch}
         self._float_sums = [buffer for buffer in interface.summed if buffer.dtype.is_float]
+        self._contended = [b for b in self._float_sums if b not in lowered.uncontended]
         # Adding up copies would be wrong for an output that workers also overwrite.
-        is_mixed = any(buffer in interface.overwritten for buffer in self._float_sums)
-        copied = [] if is_mixed else self._float_sums
+        is_mixed = any(buffer in interface.overwritten for buffer in self._contended)
+        copied = [] if is_mixed else self._contended
         self._pitches = {buffer: fresh(f"{buffer.name}_pitch") for buffer in copied}
         self._merges = {buffer: fresh(f"merge_{buffer.name}") for buffer in copied}
 
@@ -129,7 +131,7 @@ class CudaKernel:
             line(
                 f"if (host->is_deterministic) grid.afford_copies_of({self._bytes(self._pitches)});"
             )
-        elif self._float_sums:
+        elif self._contended:
             line("if (host->is_deterministic) grid.limit_threads(1);")
         for local, memory in self._memory.items():
             count = f"{spelling.checked(local.shape[0])}, grid.threads()"
@@ -174,7 +176,7 @@ class CudaKernel:
             pays, share = [f"grid.fills_chip({width})"], f"take_in_lanes({width})"
         else:
             pays, share = [], "take_rest()"
-        if pays and self._float_sums:
+        if (variant.shared and self._float_sums) or (variant.wide and self._contended):
             pays.append("!host->is_deterministic")
         run = f'!run("{self._names[variant]}", grid.{share})'
         tests = " &&\n    ".join([*pays, *self._assumptions(variant), run])

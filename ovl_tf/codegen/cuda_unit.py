@@ -46,7 +46,7 @@ def emit_cuda_unit(program: Program, opt_level: int) -> CudaUnit:
     lowered = lower(program)
     source = Source(lowered.program)
     plans = [plan_gpu_kernel(kernel, opt_level) for kernel in lowered.program.kernels]
-    kernels = [CudaKernel(source, lowered.program, plan) for plan in plans]
+    kernels = [CudaKernel(source, lowered, plan) for plan in plans]
     for kernel in kernels:
         kernel.print_functions()
     device_code, source.writer = source.writer.text(), Writer()

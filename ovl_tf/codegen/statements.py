@@ -122,8 +122,6 @@ class ScalarPrinter:
 
     def expression(self, statement: Compute, arguments: Sequence[str]) -> str:
         primitive, dtype = statement.primitive, statement.result.dtype
-        if primitive is p.STOP_GRADIENT:
-            return arguments[0]
         if primitive is p.CAST:
             return f"ovl::cast<{c_type(dtype)}>({arguments[0]})"
         if primitive.infix and self._has_infix(primitive is p.DIVIDE, dtype):

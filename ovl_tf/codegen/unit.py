@@ -41,7 +41,7 @@ def emit_cpu_unit(program: Program, opt_level: int) -> CpuUnit:
     lowered = lower(program)
     source = Source(lowered.program)
     plans = [plan_kernel(kernel, opt_level) for kernel in lowered.program.kernels]
-    kernels = [CpuKernel(source, lowered.program, plan) for plan in plans]
+    kernels = [CpuKernel(source, lowered, plan) for plan in plans]
     for kernel in kernels:
         kernel.print_function()
     OpPrinter(source, lowered).print_unit("ovl::Launch", [k.print_launch for k in kernels])

@@ -105,6 +105,11 @@ def of(atom: Atom) -> Poly:
     return Poly((((atom,), 1),))
 
 
+def input_shape(number: int, sizes: Iterable[int | None]) -> Shape:
+    """The shape of an input, with its own symbol for each size that is None."""
+    return tuple(of(Symbol(number, k)) if size is None else size for k, size in enumerate(sizes))
+
+
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     if isinstance(dim, Poly):
         return dim.terms

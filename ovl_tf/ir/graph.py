@@ -60,10 +60,32 @@ class Paired:
         return repr(self.graph) if isinstance(self.graph, Exception) else self.graph.digest(orders)
 
 
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """What a fused step was made of, kept because some member has a paired gradient."""
+
+    members: Graph
+
+    @cached_property
+    def digest(self) -> str:
+        return self.digest_to(_HASHED_ORDERS)
+
+    def digest_to(self, orders: int) -> str:
+        return "fused " + self.members.digest(orders + 1)
+
+
+Rule: TypeAlias = Paired | Composite
+
+
 class Step(NamedTuple):
     program: Program
     inputs: tuple[Source, ...]
-    paired: Callable[[], Paired | None]  # lazy, since a gradient may use the op it belongs to
+    # None for a derived gradient. It is lazy, since a gradient may use the op that it belongs to.
+    rule: Callable[[], Rule | None]
+
+
+def unpaired() -> None:
+    """The rule of a step whose gradient is derived."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +99,8 @@ class Graph:
         """Covers the paired gradients of the steps too, below this many orders."""
         parts: list[object] = [self.outputs]
         for step in self.steps:
-            paired = step.paired() if orders > 1 else None
-            parts += text.digest(step.program), step.inputs, paired and paired.digest_to(orders - 1)
+            rule = step.rule() if orders > 1 else None
+            parts += text.digest(step.program), step.inputs, rule and rule.digest_to(orders - 1)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def run(
@@ -100,3 +122,38 @@ class Graph:
         for step in self.steps:
             results.append(call(step, [fetch(source) for source in step.inputs]))
         return [None if source is None else fetch(source) for source in self.outputs]
+
+    def inline(self, arguments: Sequence[Source | None], steps: list[Step]) -> list[Source | None]:
+        """Appends these steps to another graph's, and gives the outputs as sources of that one."""
+        start = len(steps)
+
+        def moved(source: Source) -> Source:
+            if isinstance(source, Argument):
+                argument = arguments[source.number]
+                assert argument is not None
+                return argument
+            return (
+                source._replace(step=start + source.step) if isinstance(source, Result) else source
+            )
+
+        steps += [step._replace(inputs=tuple(map(moved, step.inputs))) for step in self.steps]
+        return [None if source is None else moved(source) for source in self.outputs]
+
+    def pruned(self) -> Graph:
+        """Without the steps that no output needs."""
+        needed = {source.step for source in self.outputs if isinstance(source, Result)}
+        for number in reversed(range(len(self.steps))):
+            if number in needed:
+                needed.update(s.step for s in self.steps[number].inputs if isinstance(s, Result))
+        numbers = {old: new for new, old in enumerate(sorted(needed))}
+
+        def moved(source: Source) -> Source:
+            return (
+                source._replace(step=numbers[source.step]) if isinstance(source, Result) else source
+            )
+
+        steps = (self.steps[number] for number in numbers)
+        return Graph(
+            tuple(step._replace(inputs=tuple(map(moved, step.inputs))) for step in steps),
+            tuple(None if source is None else moved(source) for source in self.outputs),
+        )

@@ -27,6 +27,9 @@ class Primitive:
     arity: int
     accepts: str
     meaning: Callable[..., Any]  # on NumPy scalars
+    # Of floats: given the result and the operands as passes.terms.Term, the derivative with respect
+    # to each operand. None where passes.gradient.rules has a rule of its own.
+    partials: Callable[..., Any] | None = None
     cost: int = 1  # in additions, roughly
     gives_bool: bool = False
     infix: str | None = None  # C's operator, where it means the same
@@ -46,8 +49,10 @@ class Primitive:
 BY_NAME: dict[str, Primitive] = {}
 
 
-def _define(name: str, arity: int, accepts: str, meaning: Any = None, **traits: Any) -> Primitive:
-    BY_NAME[name] = Primitive(name, arity, accepts, meaning or getattr(np, name), **traits)
+def _define(
+    name: str, arity: int, accepts: str, meaning: Any = None, d: Any = None, **traits: Any
+) -> Primitive:
+    BY_NAME[name] = Primitive(name, arity, accepts, meaning or getattr(np, name), d, **traits)
     return BY_NAME[name]
 
 
@@ -87,6 +92,22 @@ def _sigmoid(x: Any) -> Any:
     return (small if x < 0 else 1) / (1 + small)
 
 
+def _flat(*_: Any) -> int:
+    return 0
+
+
+FLAT = _flat  # the partials of a function that passes no gradient
+
+
+def _power_partials(y: Any, base: Any, exponent: Any) -> tuple[Any, Any]:
+    by_base = exponent.scale(base.power(exponent - 1))
+    return by_base, y.scale(base.log()).only_if(base.not_equal(0))
+
+
+def _arctan2_partials(_: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    return b / (a * a + b * b), -a / (a * a + b * b)
+
+
 def _narrowing(dtype: DType) -> Callable[[Any], float]:
     return lambda x: float(dtype.as_numpy()(x))
 
@@ -94,17 +115,19 @@ def _narrowing(dtype: DType) -> Callable[[Any], float]:
 CAST = _define("cast", 1, ANYTHING, lambda x: x)
 WHERE = _define("where", 3, ANYTHING, lambda condition, a, b: a if condition else b)
 
-ADD = _define("add", 2, NUMBERS, infix="+")
-SUBTRACT = _define("subtract", 2, NUMBERS, infix="-")
-MULTIPLY = _define("multiply", 2, NUMBERS, infix="*")
-DIVIDE = _define("divide", 2, NUMBERS, _divide, cost=6, infix="/")
-FLOOR_DIVIDE = _define("floor_divide", 2, NUMBERS, cost=20)
-MOD = _define("mod", 2, NUMBERS, cost=20)
-FMOD = _define("fmod", 2, NUMBERS, cost=20)
-POWER = _define("power", 2, NUMBERS, _power, cost=50)
-NEGATIVE = _define("negative", 1, NUMBERS)
-ABSOLUTE = _define("absolute", 1, NUMBERS)
-SIGN = _define("sign", 1, NUMBERS, cost=3)
+ADD = _define("add", 2, NUMBERS, d=lambda y, a, b: (1, 1), infix="+")
+SUBTRACT = _define("subtract", 2, NUMBERS, d=lambda y, a, b: (1, -1), infix="-")
+MULTIPLY = _define("multiply", 2, NUMBERS, d=lambda y, a, b: (b, a), infix="*")
+DIVIDE = _define(
+    "divide", 2, NUMBERS, _divide, d=lambda y, a, b: (1 / b, -y * (1 / b)), cost=6, infix="/"
+)
+FLOOR_DIVIDE = _define("floor_divide", 2, NUMBERS, d=FLAT, cost=20)
+MOD = _define("mod", 2, NUMBERS, d=lambda y, a, b: (1, -a.floor_divide(b)), cost=20)
+FMOD = _define("fmod", 2, NUMBERS, d=lambda y, a, b: (1, ((y - a) / b).round()), cost=20)
+POWER = _define("power", 2, NUMBERS, _power, d=_power_partials, cost=50)
+NEGATIVE = _define("negative", 1, NUMBERS, d=lambda y, x: -1)
+ABSOLUTE = _define("absolute", 1, NUMBERS, d=lambda y, x: x.sign())
+SIGN = _define("sign", 1, NUMBERS, d=FLAT, cost=3)
 MINIMUM = _define("minimum", 2, NUMBERS, cost=2)
 MAXIMUM = _define("maximum", 2, NUMBERS, cost=2)
 RANGE_LENGTH = _define("range_length", 3, INTEGERS, _range_length, cost=4)  # of int64 only
@@ -125,32 +148,47 @@ ISNAN = _define("isnan", 1, FLOATS, gives_bool=True)
 ISINF = _define("isinf", 1, FLOATS, gives_bool=True)
 ISFINITE = _define("isfinite", 1, FLOATS, gives_bool=True)
 
-FLOOR = _define("floor", 1, FLOATS)
-CEIL = _define("ceil", 1, FLOATS)
-ROUND = _define("round", 1, FLOATS, np.rint)
-ROUND_TO_FLOAT16 = _define("round_to_float16", 1, FLOATS, _narrowing(float16), cost=2)
-ROUND_TO_BFLOAT16 = _define("round_to_bfloat16", 1, FLOATS, _narrowing(bfloat16), cost=5)
-STOP_GRADIENT = _define("stop_gradient", 1, FLOATS, lambda x: x, cost=0)
+FLOOR = _define("floor", 1, FLOATS, d=FLAT)
+CEIL = _define("ceil", 1, FLOATS, d=FLAT)
+ROUND = _define("round", 1, FLOATS, np.rint, d=FLAT)
+ROUND_TO_FLOAT16 = _define(
+    "round_to_float16", 1, FLOATS, _narrowing(float16), d=lambda y, x: 1, cost=2
+)
+ROUND_TO_BFLOAT16 = _define(
+    "round_to_bfloat16", 1, FLOATS, _narrowing(bfloat16), d=lambda y, x: 1, cost=5
+)
+STOP_GRADIENT = _define("stop_gradient", 1, FLOATS, lambda x: x, d=FLAT, cost=0)
+# A product in which a first factor of zero wins over infinity and NaN. Only gradients use it.
+SCALE = _define("scale", 2, FLOATS, lambda a, b: a * b if a else 0, cost=3)
 
-SQRT = _define("sqrt", 1, FLOATS, cost=8)
-RSQRT = _define("rsqrt", 1, FLOATS, lambda x: 1 / np.sqrt(np.longdouble(x)), cost=14)
-EXP = _define("exp", 1, FLOATS, cost=15)
-EXPM1 = _define("expm1", 1, FLOATS, cost=25)
-LOG = _define("log", 1, FLOATS, cost=20)
-LOG1P = _define("log1p", 1, FLOATS, cost=25)
-LOG10 = _define("log10", 1, FLOATS, cost=25)
-SIGMOID = _define("sigmoid", 1, FLOATS, _sigmoid, cost=20)
-ERF = _define("erf", 1, FLOATS, math.erf, cost=25)
-SIN = _define("sin", 1, FLOATS, cost=25)
-COS = _define("cos", 1, FLOATS, cost=25)
-TAN = _define("tan", 1, FLOATS, cost=35)
-SINH = _define("sinh", 1, FLOATS, cost=30)
-COSH = _define("cosh", 1, FLOATS, cost=30)
-TANH = _define("tanh", 1, FLOATS, cost=20)
-ARCSIN = _define("arcsin", 1, FLOATS, cost=30)
-ARCCOS = _define("arccos", 1, FLOATS, cost=30)
-ARCTAN = _define("arctan", 1, FLOATS, cost=30)
-ARCTAN2 = _define("arctan2", 2, FLOATS, cost=40)
+SQRT = _define("sqrt", 1, FLOATS, d=lambda y, x: 0.5 / y, cost=8)
+RSQRT = _define(
+    "rsqrt",
+    1,
+    FLOATS,
+    lambda x: 1 / np.sqrt(np.longdouble(x)),
+    d=lambda y, x: -0.5 * y / x,
+    cost=14,
+)
+EXP = _define("exp", 1, FLOATS, d=lambda y, x: y, cost=15)
+EXPM1 = _define("expm1", 1, FLOATS, d=lambda y, x: x.exp(), cost=25)
+LOG = _define("log", 1, FLOATS, d=lambda y, x: 1 / x, cost=20)
+LOG1P = _define("log1p", 1, FLOATS, d=lambda y, x: 1 / (1 + x), cost=25)
+LOG10 = _define("log10", 1, FLOATS, d=lambda y, x: math.log10(math.e) / x, cost=25)
+SIGMOID = _define("sigmoid", 1, FLOATS, _sigmoid, d=lambda y, x: y * (1 - y), cost=20)
+ERF = _define(
+    "erf", 1, FLOATS, math.erf, d=lambda y, x: (-x * x).exp() * (2 / math.pi**0.5), cost=25
+)
+SIN = _define("sin", 1, FLOATS, d=lambda y, x: x.cos(), cost=25)
+COS = _define("cos", 1, FLOATS, d=lambda y, x: -x.sin(), cost=25)
+TAN = _define("tan", 1, FLOATS, d=lambda y, x: 1 + y * y, cost=35)
+SINH = _define("sinh", 1, FLOATS, d=lambda y, x: x.cosh(), cost=30)
+COSH = _define("cosh", 1, FLOATS, d=lambda y, x: x.sinh(), cost=30)
+TANH = _define("tanh", 1, FLOATS, d=lambda y, x: 1 - y * y, cost=20)
+ARCSIN = _define("arcsin", 1, FLOATS, d=lambda y, x: ((1 - x) * (1 + x)).rsqrt(), cost=30)
+ARCCOS = _define("arccos", 1, FLOATS, d=lambda y, x: -((1 - x) * (1 + x)).rsqrt(), cost=30)
+ARCTAN = _define("arctan", 1, FLOATS, d=lambda y, x: 1 / (1 + x * x), cost=30)
+ARCTAN2 = _define("arctan2", 2, FLOATS, d=_arctan2_partials, cost=40)
 
 ROUND_TO = {float16: ROUND_TO_FLOAT16, bfloat16: ROUND_TO_BFLOAT16}
 DIVISIONS = (DIVIDE, FLOOR_DIVIDE, MOD, FMOD)

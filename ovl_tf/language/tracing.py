@@ -18,7 +18,7 @@ from ovl_tf.errors import (
     OperatorValueError,
 )
 from ovl_tf.ir import text
-from ovl_tf.ir.dims import Symbol, of
+from ovl_tf.ir.dims import Symbol, input_shape
 from ovl_tf.ir.nodes import Buffer, Kernel, Program, Role, nesting_depth, walk
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.verify import verify
@@ -67,7 +67,7 @@ def trace_program(subject: Subject, shapes: Sequence[StaticShape], hints: Shapes
         Buffer(
             subject.input_names[number],
             subject.dtypes[number],
-            tuple(of(Symbol(number, k)) if size is None else size for k, size in enumerate(shape)),
+            input_shape(number, shape),
             Role.INPUT,
         )
         for number, shape in enumerate(shapes)

@@ -6,10 +6,13 @@ sizes gets a check that a launch can switch off. Any other is checked at each ac
 
 from __future__ import annotations
 
+from ovl_tf.errors import Location
 from ovl_tf.ir import faults
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
 from ovl_tf.ir.nodes import (
+    FALSE,
+    TRUE,
     Block,
     Buffer,
     Check,
@@ -23,6 +26,7 @@ from ovl_tf.ir.nodes import (
     Store,
     Value,
     dim_operand,
+    operand_dim,
 )
 from ovl_tf.passes.ranges import Ranges
 from ovl_tf.passes.rewriter import Rewriter
@@ -30,6 +34,11 @@ from ovl_tf.passes.rewriter import Rewriter
 
 def check_bounds(program: Program) -> Program:
     return _Checker().program(program)
+
+
+def decide_ranges(program: Program) -> Program:
+    """Replaces the comparisons of integers whose outcome is certain."""
+    return RangeRewriter().program(program)
 
 
 class RangeRewriter(Rewriter):
@@ -51,6 +60,11 @@ class RangeRewriter(Rewriter):
         return copy
 
     def compute(self, statement: Compute) -> Operand:
+        is_ordering = statement.primitive in (p.LESS, p.LESS_EQUAL, p.IN_RANGE)
+        if is_ordering and statement.arguments[0].dtype.is_integer:
+            outcome = self.ranges.decide(statement.primitive, *self.operands(statement.arguments))
+            if outcome is not None:
+                return TRUE if outcome else FALSE
         result = super().compute(statement)
         self.ranges.define(result)
         return result
@@ -74,20 +88,27 @@ class _Checker(RangeRewriter):
     def element(self, access: Load | Store) -> tuple[Buffer, tuple[Operand, ...]]:
         buffer, index = super().element(access)
         for axis, (component, size) in enumerate(zip(index, buffer.shape, strict=True)):
-            form = self.ranges.form(component)
-            unproved = [goal for goal in (form, size - 1 - form) if not self.ranges.proves(goal)]
-            if unproved:
-                reported = component, dim_operand(size)
-                condition = self.builder.compute(p.IN_RANGE, *reported)
-                message = faults.axis_description(buffer, axis)
-                needless_if = self._launch_conditions(unproved)
-                self.builder.check(
-                    Check(condition, Fault.INDEX, message, access.location, reported, needless_if)
-                )
-                self.ranges.assume(condition, True)
+            self._check_index(
+                component, size, faults.axis_description(buffer, axis), access.location
+            )
         return buffer, index
 
-    def _launch_conditions(self, goals: list[Dim]) -> tuple[Dim, ...]:
-        found = [self.ranges.launch_condition(goal) for goal in goals]
-        conditions = tuple(dim for dim in found if dim is not None)
-        return conditions if len(conditions) == len(goals) else ()
+    def check(self, check: Check) -> None:
+        """Fusion leaves checks on indices where it removes accesses."""
+        size = operand_dim(self.operand(check.reported[1])) if check.fault is Fault.INDEX else None
+        if size is None:
+            super().check(check)
+        else:
+            self._check_index(self.operand(check.reported[0]), size, check.message, check.location)
+
+    def _check_index(self, index: Operand, size: Dim, message: str, location: Location) -> None:
+        form = self.ranges.form(index)
+        unproved = [goal for goal in (form, size - 1 - form) if not self.ranges.proves(goal)]
+        if not unproved:
+            return
+        found = [self.ranges.launch_condition(goal) for goal in unproved]
+        needless_if = () if None in found else tuple(dim for dim in found if dim is not None)
+        reported = index, dim_operand(size)
+        condition = self.builder.compute(p.IN_RANGE, *reported)
+        self.builder.check(Check(condition, Fault.INDEX, message, location, reported, needless_if))
+        self.ranges.assume(condition, True)

@@ -37,6 +37,13 @@ class Builder:
         # Keyed by a computation, an element of a read-only buffer, a variable or a condition.
         self._known: Scoped[Hashable, Operand] = Scoped()
         self._definitions: dict[Operand, Compute] = {}
+        self._pass = 0  # part of a variable's key; a new one forgets every variable
+        # Stores to variables that nothing has seen yet, each with the value that it replaced.
+        self._unseen: dict[Buffer, tuple[Store, Operand | None]] = {}
+        self._withdrawn: set[Statement] = set()
+
+    def _key(self, variable: Buffer) -> Hashable:
+        return variable, self._pass
 
     def definition(self, operand: Operand) -> Compute | None:
         return self._definitions.get(operand)
@@ -60,7 +67,7 @@ class Builder:
         location: Location = NOWHERE,
         name: str = "",
     ) -> Operand:
-        key = buffer, index
+        key = self._key(buffer) if buffer.is_variable else (buffer, index)
         result = self._known.get(key)
         if result is None:
             result = Value(buffer.dtype.computed, name)
@@ -77,15 +84,21 @@ class Builder:
         location: Location = NOWHERE,
         accumulate: bool = False,
     ) -> None:
+        store = Store(buffer, index, value, location, accumulate)
         if buffer.is_variable:
-            if self._known.get((buffer, ())) == value:
+            old = self._known.get(self._key(buffer))
+            if buffer in self._unseen:
+                overwritten, old = self._unseen.pop(buffer)
+                self._withdrawn.add(overwritten)
+            self._known[self._key(buffer)] = value
+            if old == value:
                 return
-            self._known[buffer, ()] = value
-        self._statements.append(Store(buffer, index, value, location, accumulate))
+            self._unseen[buffer] = store, old
+        self._statements.append(store)
 
     def allocate(self, buffer: Buffer, fill: Operand) -> None:
         if buffer.is_variable:
-            self._known[buffer, ()] = fill
+            self._known[self._key(buffer)] = fill
         self._statements.append(Allocate(buffer, fill))
 
     def variable(self, initial: Operand, name: str = "") -> Buffer:
@@ -106,10 +119,21 @@ class Builder:
     def block(self, changing: Iterable[Buffer] = ()) -> Iterator[list[Statement]]:
         """Collects statements. A loop's body names the buffers that earlier passes may change."""
         outer, self._statements = self._statements, []
+        self._unseen.clear()
         with self._known.scope():
             self._forget(changing)
             yield self._statements
+        self._statements[:] = [s for s in self._statements if s not in self._withdrawn]
+        self._unseen.clear()
         self._statements = outer
+
+    @contextlib.contextmanager
+    def loop_body(self) -> Iterator[list[Statement]]:
+        """A block for a loop that may change any variable."""
+        self._pass += 1
+        with self.block() as statements:
+            yield statements
+        self._pass -= 1
 
     @contextlib.contextmanager
     def arm(self, condition: Operand, holds: bool = True) -> Iterator[list[Statement]]:
@@ -136,5 +160,6 @@ class Builder:
         self._forget(stored_buffers(loop.body))
 
     def _forget(self, buffers: Iterable[Buffer]) -> None:
+        self._unseen.clear()
         for buffer in buffers:
-            self._known[buffer, ()] = None
+            self._known[self._key(buffer)] = None

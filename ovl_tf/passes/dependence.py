@@ -66,7 +66,7 @@ def accumulators_of(loop: Loop, forms: Forms) -> dict[Buffer, Accumulator]:
         if not any(isinstance(access, Store) for access in group):
             continue
         if buffer.is_variable:
-            found[buffer] = _reduction(buffer, statements) or _scan(buffer, group, loop, users)
+            found[buffer] = reduction_of(buffer, statements) or _scan(buffer, group, loop, users)
         elif not _keeps_order(group, loop, forms, inner):
             raise Dependent(f"passes may touch the same element of `{buffer.name}`")
     return found
@@ -80,7 +80,7 @@ def _combining(update: Compute, position: int) -> Primitive | None:
     return primitive if primitive in _COMBINING and not is_risky else None
 
 
-def _reduction(variable: Buffer, statements: list[Statement]) -> Accumulator | None:
+def reduction_of(variable: Buffer, statements: list[Statement]) -> Accumulator | None:
     partial: set[Operand] = set()  # the variable's old value, combined with other things
     primitives: set[Primitive | None] = set()
     for statement in statements:

@@ -42,6 +42,8 @@ def fold(
     if primitive is p.INVERT:
         inner = context.definition(arguments[0])
         return inner.arguments[0] if inner and inner.primitive is p.INVERT else None
+    if primitive is p.SCALE and isinstance(arguments[0], Const):
+        return arguments[0] if arguments[0].value == 0 else context.compute(p.MULTIPLY, *arguments)
     if primitive is p.POWER and isinstance(arguments[1], Const):
         return _fold_power(context, arguments[0], arguments[1].value)
     return _fold_identity(primitive, *arguments) if len(arguments) == 2 else None

@@ -13,25 +13,27 @@ from ovl_tf.passes.bounds import check_bounds
 from ovl_tf.passes.branchless import remove_branches
 from ovl_tf.passes.coverage import buffers_to_zero
 from ovl_tf.passes.dead_code import remove_dead_code
+from ovl_tf.passes.desugar import desugar
 from ovl_tf.passes.flatten import flatten_buffers, merge_axes
 from ovl_tf.passes.simplify import simplify
 from ovl_tf.passes.split_locals import split_locals
+from ovl_tf.passes.sums import store_lone_terms, uncontended_sums
 from ovl_tf.passes.wide_sums import widen_sums
 
 OPT_LEVELS = (0, 1, 2, 3)
 
-_PASSES: tuple[Callable[[Program], Program], ...] = (
-    widen_sums,
+_Pass = Callable[[Program], Program]
+_ON_INDICES: tuple[_Pass, ...] = (
     simplify,
+    store_lone_terms,
+    widen_sums,
+    desugar,
     split_locals,
     check_bounds,
     remove_dead_code,
     remove_branches,
-    flatten_buffers,
-    remove_dead_code,
-    merge_axes,
-    remove_dead_code,
 )
+_ON_OFFSETS: tuple[_Pass, ...] = (flatten_buffers, remove_dead_code, merge_axes, remove_dead_code)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,7 @@ class Lowered:
     source: Program  # for the signature, the shapes and the requirements
     program: Program  # flat buffers, and no access that can be out of range
     zeroed: list[Buffer]  # to fill before the first kernel
+    uncontended: set[Buffer]  # accumulated, but no two workers add to one element
 
 
 def check_opt_level(opt_level: int) -> None:
@@ -48,7 +51,13 @@ def check_opt_level(opt_level: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def lower(source: Program) -> Lowered:
-    program = source
-    for rewrite in _PASSES:
+    indexed = _run(_ON_INDICES, source)
+    program = _run(_ON_OFFSETS, indexed)
+    uncontended = {program.buffers[place] for place in uncontended_sums(indexed)}
+    return Lowered(source, program, buffers_to_zero(program), uncontended)
+
+
+def _run(passes: tuple[_Pass, ...], program: Program) -> Program:
+    for rewrite in passes:
         program = verify(rewrite(program))
-    return Lowered(source, program, buffers_to_zero(program))
+    return program

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim, Interval
-from ovl_tf.ir.nodes import Compute, Const, Operand, Value
+from ovl_tf.ir.nodes import Compute, Const, Operand, Value, operand_dim
+from ovl_tf.ir.primitives import Primitive
 from ovl_tf.ir.types import DType, bool_, int64, integer_range
 from ovl_tf.passes.affine import Forms, values_in
 from ovl_tf.passes.scoped import Scoped
@@ -32,6 +33,10 @@ class _Intervals(dict[Value, Interval]):
         return integer_range(value.dtype)
 
 
+def _is_moderate(dim: Dim) -> bool:
+    return all(abs(factor) < 1 << 30 for _, factor in dims.terms(dim))
+
+
 class Ranges:
     def __init__(self, definition: Callable[[Operand], Compute | None]) -> None:
         self._definition = definition
@@ -39,6 +44,7 @@ class Ranges:
         self._intervals = _Intervals()
         # Under None are the facts about sizes alone, whose factor is 0.
         self._facts: Scoped[Value | None, tuple[_Fact, ...]] = Scoped()
+        self._choices: dict[Value, list[Dim]] = {}  # the value is one of these
         self._seen: set[Value] = set()
         self.scope = self._facts.scope
 
@@ -93,6 +99,9 @@ class Ranges:
         value = dims.of(result)
         (a_low, a_high), (b_low, b_high) = self._actual(a), self._actual(b)
         interval: Interval | None = None
+        choices = [form for form in (self._exact(a), self._exact(b)) if form is not None]
+        if primitive in (p.MINIMUM, p.MAXIMUM, p.WHERE) and len(choices) == 2:
+            self._choices[result] = choices
         if primitive in (p.MINIMUM, p.MAXIMUM):
             pick = min if primitive is p.MINIMUM else max
             interval = pick(a_low, b_low), pick(a_high, b_high)
@@ -122,13 +131,9 @@ class Ranges:
         for form in forms:
             if form is not None:
                 self._learn(sign * (value - form))
-        # On the other side, a bound on one argument serves if the other argument keeps to it too.
-        for one, other in (forms, forms[::-1]):
-            if one is not None and other is not None:
-                for margin in self._lower_bounds(-sign * one):
-                    if not isinstance(margin, int) and self.proves(-sign * other - margin):
-                        self._learn(-sign * value - margin)
-                        break
+        margins = [None if form is None else self._best_lower_bound(-sign * form) for form in forms]
+        if margins[0] is not None and margins[1] is not None:
+            self._learn(-sign * value - dims.minimum(margins[0], margins[1]))
 
     def assume(self, condition: Operand, holds: bool) -> None:
         """Learns a condition's outcome, for the rest of the scope."""
@@ -181,18 +186,46 @@ class Ranges:
         if parts and isinstance(parts[0], int) and parts not in known:
             self._facts[value] = (_Fact(parts[0], parts[1]), *known)[:_MAX_FACTS]
 
-    def proves(self, goal: Dim) -> bool:
+    def proves(self, goal: Dim, splits: int = 3) -> bool:
         """Whether `goal >= 0`."""
         margins = [0, *(fact.rest for fact in self._facts.get(None) or ())]
         bounds = self._lower_bounds(goal)
-        return any(dims.is_nonnegative(bound - margin) for bound in bounds for margin in margins)
+        if any(dims.is_nonnegative(bound - margin) for bound in bounds for margin in margins):
+            return True
+        chosen = next((v for v in reversed(values_in(goal)) if v in self._choices), None)
+        if chosen is None or not splits:
+            return False
+        cases = (dims.substitute(goal, {chosen: form}) for form in self._choices[chosen])
+        return all(self.proves(case, splits - 1) for case in cases)
+
+    def decide(self, primitive: Primitive, a: Operand, b: Operand) -> bool | None:
+        """The outcome of a comparison of integers, if it is certain."""
+        if primitive is p.IN_RANGE:
+            index, size = self.form(a), operand_dim(b)
+            is_inside = size is not None and self.proves(index) and self.proves(size - 1 - index)
+            return is_inside or None
+        gap = int(primitive is p.LESS)
+        for outcome, lesser, greater in ((True, a, b), (False, b, a)):
+            high, low = self._at_most(lesser), self._at_least(greater)
+            if high is not None and low is not None and self.proves(low - high - gap):
+                return outcome
+            gap = 1 - gap
+        return None
+
+    def limit(self, index: Value) -> Dim | None:
+        """A dimension that a counter stays below, unless only its dtype bounds it."""
+        bound = self._best_lower_bound(-dims.of(index))
+        return None if bound is None else 1 - bound
+
+    def _best_lower_bound(self, goal: Dim) -> Dim | None:
+        return max(filter(_is_moderate, self._lower_bounds(goal)), key=dims.typical, default=None)
 
     def launch_condition(self, goal: Dim) -> Dim | None:
         """A dimension such that `goal >= 0` in every launch where it is, if a likely one exists."""
         likely = [
             bound
             for bound in self._lower_bounds(goal)
-            if not isinstance(bound, int) and all(abs(k) < 1 << 30 for _, k in bound.terms)
+            if not isinstance(bound, int) and _is_moderate(bound)
         ]
         return max(likely, key=dims.typical, default=None)
 

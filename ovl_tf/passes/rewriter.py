@@ -21,6 +21,7 @@ from ovl_tf.ir.nodes import (
     Loop,
     Operand,
     Program,
+    Role,
     Statement,
     Store,
     Value,
@@ -40,6 +41,7 @@ class Rewriter:
         self.sizes = sizes or {}
         self.values: dict[Operand, Operand] = {}
         self.buffers: dict[Buffer, Buffer] = {}
+        self.added: list[Buffer] = []  # variables of a subclass's own, which any loop may change
 
     def program(self, program: Program) -> Program:
         inputs, outputs, scratch = (
@@ -53,8 +55,11 @@ class Rewriter:
         grid = self.shape(kernel.grid)
         position = tuple(map(self.counter, kernel.position, map(dim_operand, grid)))
         with self.builder.block() as body:
-            self.block(kernel.body)
+            self.body(kernel)
         return Kernel(kernel.name, grid, position, tuple(body))
+
+    def body(self, kernel: Kernel) -> None:
+        self.block(kernel.body)
 
     def define(self, buffer: Buffer) -> Buffer:
         self.buffers[buffer] = replace(buffer, shape=self.shape(buffer.shape))
@@ -146,10 +151,24 @@ class Rewriter:
         if isinstance(known, int) and known <= 0:
             return
         index = self.counter(loop.index, count)
-        with self.builder.block(self.changed_by(loop.body)) as body:
+        with self.builder.block(self.changed_by(loop.body) + self.added) as body:
             self.block(loop.body)
         self.builder.loop(index, count, body, loop.running and self.buffers[loop.running])
 
     def changed_by(self, block: Block) -> list[Buffer]:
         """The buffers of the copy, so far, that the block's copy will write."""
         return [self.buffers[buffer] for buffer in stored_buffers(block) if buffer in self.buffers]
+
+
+class _Shared(dict[Buffer, Buffer]):
+    def __missing__(self, buffer: Buffer) -> Buffer:
+        assert buffer.role is not Role.LOCAL
+        return buffer
+
+
+class KernelRewriter(Rewriter):
+    """Copies kernels that go on using their program's buffers, unless `buffers` says otherwise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.buffers = _Shared()

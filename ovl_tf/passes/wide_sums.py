@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ovl_tf.ir.nodes import Buffer, Kernel, Load, Program, Role, Store, Value, walk
 from ovl_tf.ir.types import float32, int64
-from ovl_tf.passes.rewriter import Rewriter
+from ovl_tf.passes.rewriter import KernelRewriter
 
 
 def widen_sums(program: Program) -> Program:
@@ -19,8 +19,8 @@ def widen_sums(program: Program) -> Program:
             if isinstance(s, Store) and s.accumulate and s.buffer.dtype is not s.value.dtype
         }
         if wide:
-            rewriter = Rewriter()
-            rewriter.buffers = {buffer: wide.get(buffer, buffer) for buffer in program.buffers}
+            rewriter = KernelRewriter()
+            rewriter.buffers.update(wide)
             kernel = rewriter.kernel(kernel)
         kernels += kernel, *(_copy(sums, buffer) for buffer, sums in wide.items())
         scratch += wide.values()

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from ovl_tf.codegen.unit import emit_cpu_unit
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
-from ovl_tf.ir.graph import Step
+from ovl_tf.ir.graph import Graph, Step
 from ovl_tf.ir.interpreter import interpret
 from ovl_tf.ir.nodes import Program
 from ovl_tf.language.handles import Arguments, outputs_of, to_graph, unwrap
 from ovl_tf.language.inputs import Input
 from ovl_tf.language.operators import keep_from_autograph
+from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.pipeline import check_opt_level
 from ovl_tf.runtime import build, runner
 
@@ -81,13 +82,18 @@ def _dense(array: Array) -> Array:
     return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
 
 
-def _array_of(item: Input) -> Array:
+def array_of(item: Input) -> Array:
     if not item.is_eager:
         raise OperatorTypeError(
             "a graph's tensor has no value to evaluate, and nor has a tf.TensorSpec. Inside "
             "`tf.function`, use `ovl.as_tensorflow`."
         )
     return _dense(np.asarray(item.value))
+
+
+def run_graph(graph: Graph, arrays: Sequence[Array], opt_level: int = 3) -> list[Array | None]:
+    """Runs a graph as it is, on the CPU."""
+    return graph.run(arrays, lambda step, x: _Compiled(step.program, opt_level).run(x), _dense)
 
 
 def _run(
@@ -103,12 +109,12 @@ def _run(
         )
     check_opt_level(opt_level)
     arguments = Arguments()
-    graph, _ = to_graph(outputs_of(outs), arguments)
+    graph = fuse(to_graph(outputs_of(outs), arguments)[0], opt_level).graph
 
     def run_step(step: Step, inputs: list[Array]) -> Sequence[Array]:
         return call(step.program.name, _TARGETS[target_language](step.program, opt_level), inputs)
 
-    return graph.run([_array_of(item) for item in arguments.inputs], run_step, _dense)
+    return graph.run([array_of(item) for item in arguments.inputs], run_step, _dense)
 
 
 @keep_from_autograph

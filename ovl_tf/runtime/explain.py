@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from ovl_tf.ir.nodes import Check, Fault, Program, walk
 from ovl_tf.ir.text import format_program
 from ovl_tf.language.handles import Arguments, outputs_of, to_graph
 from ovl_tf.language.operators import keep_from_autograph
+from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.pipeline import check_opt_level, lower
 
 
@@ -47,20 +49,21 @@ def explain(outs: Any, opt_level: int = 3) -> Explanation:
     Nothing is compiled or run.
     """
     check_opt_level(opt_level)
-    graph, _ = to_graph(outputs_of(outs), Arguments())
-    kernels = tuple(_report(step.program, opt_level) for step in graph.steps)
+    graph, notes = fuse(to_graph(outputs_of(outs), Arguments())[0], opt_level)
+    steps = zip(graph.steps, notes, strict=True)
+    kernels = tuple(_report(step.program, about, opt_level) for step, about in steps)
     explanation = Explanation("\n".join(map(str, kernels)))
     explanation.kernels = kernels
     return explanation
 
 
-def _report(program: Program, opt_level: int) -> KernelReport:
+def _report(program: Program, fusion_notes: Sequence[str], opt_level: int) -> KernelReport:
     from ovl_tf.codegen.cuda_unit import emit_cuda_unit
 
     gpu = emit_cuda_unit(program, opt_level)
     gpu_notes = tuple(note for plan in gpu.plans for note in plan.notes)
     unit, lowered = emit_cpu_unit(program, opt_level), lower(program)
-    notes = [note for plan in unit.plans for note in plan.notes]
+    notes = [*fusion_notes, *(note for plan in unit.plans for note in plan.notes)]
     notes += [f"`{buffer.name}` is zeroed first" for buffer in lowered.zeroed]
     for kernel in lowered.program.kernels:
         for check in walk(kernel.body):

@@ -7,6 +7,7 @@ from typing import Any
 from ovl_tf.ir.graph import Step
 from ovl_tf.language.handles import Arguments, Handle, outputs_of, to_graph, unwrap
 from ovl_tf.language.inputs import Input
+from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.pipeline import check_opt_level
 from ovl_tf.tf import bridge, ops, private
 
@@ -26,7 +27,8 @@ def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
     graph, applications = to_graph(outputs_of(outs), arguments)
     for application in applications:
         bridge.check_tapes(application)
-    return unwrap(ops.run_graph(graph, [bridge.tensor_of(i) for i in arguments.inputs], opt_level))
+    tensors = [bridge.tensor_of(item) for item in arguments.inputs]
+    return unwrap(ops.run_graph(fuse(graph, opt_level).graph, tensors, opt_level))
 
 
 class TensorFlow:

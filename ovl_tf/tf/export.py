@@ -12,6 +12,7 @@ from ovl_tf.errors import OperatorValueError
 from ovl_tf.ir.graph import Graph, Step
 from ovl_tf.language.frames import here
 from ovl_tf.language.handles import Arguments, outputs_of, to_graph
+from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.runtime import build, cache, sources
 from ovl_tf.runtime.cuda_installation import device_prelude
 from ovl_tf.tf import host, ops
@@ -51,31 +52,26 @@ def source_files(handles: Any) -> dict[str, str]:
 
 
 def _ops_and_gradients(handles: Any) -> tuple[list[NamedOp], dict[str, NamedGradient]]:
-    graph, _ = to_graph(outputs_of(handles), Arguments())
+    graph = fuse(to_graph(outputs_of(handles), Arguments())[0], _OPT_LEVEL).graph
     if not graph.steps:
         raise OperatorValueError("there is nothing to export. Pass at least one handle.", here())
     named_ops: dict[str, NamedOp] = {}
 
     def include(step: Step) -> str:
-        name = ops.op_name(step.program, step.paired(), _OPT_LEVEL)
+        name = ops.op_name(step.program, step.rule(), _OPT_LEVEL)
         named_ops.setdefault(name, NamedOp(name, step.program, _OPT_LEVEL))
         return name
 
     steps = {include(step): step for step in graph.steps}
     gradients: dict[str, NamedGradient] = {}
     for name, step in steps.items():
-        if gradient := _gradient_graph(step):
-            gradients[name] = gradient, [include(each) for each in gradient.steps]
+        gradient = _gradient_graph(step)
+        gradients[name] = gradient, [include(each) for each in gradient.steps]
     return list(named_ops.values()), gradients
 
 
-def _gradient_graph(step: Step) -> Graph | None:
-    """The graph over the step's inputs and its outputs' gradients, if it has one."""
-    if not any(buffer.dtype.is_float for buffer in step.program.outputs):
-        return Graph((), (None,) * len(step.program.inputs))
-    paired = step.paired()
-    if paired is None:
-        return None
-    if isinstance(paired.graph, Exception):
-        raise paired.graph
-    return paired.graph
+def _gradient_graph(step: Step) -> Graph:
+    """The graph over the step's inputs and its outputs' gradients."""
+    program = step.program
+    wanted, given = (True,) * len(program.inputs), (True,) * len(program.outputs)
+    return ops.gradient_graph(program, step.rule(), _OPT_LEVEL, wanted, given)

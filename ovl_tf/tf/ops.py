@@ -12,11 +12,12 @@ from typing import Any
 import tensorflow as tf
 
 from ovl_tf.codegen.unit import emit_cpu_unit
-from ovl_tf.errors import GradientError
 from ovl_tf.ir import text
-from ovl_tf.ir.graph import Graph, Paired, Step
+from ovl_tf.ir.graph import Graph, Rule, Step
 from ovl_tf.ir.names import identifier
 from ovl_tf.ir.nodes import Program
+from ovl_tf.passes.fusion.fuse import fuse
+from ovl_tf.passes.gradient.chain import Flags, gradient_of, needs_every_seed
 from ovl_tf.runtime import build
 from ovl_tf.tf import host, private
 
@@ -24,9 +25,9 @@ _lock = threading.Lock()
 _messages_of: dict[str, list[str]] = {}  # by op name: the default of its `messages` attribute
 
 
-def op_name(program: Program, paired: Paired | None, opt_level: int) -> str:
+def op_name(program: Program, rule: Rule | None, opt_level: int) -> str:
     """Gradients register once per name, so the name covers the gradient too."""
-    meaning = f"{text.digest(program)} {paired and paired.digest} {opt_level}"
+    meaning = f"{text.digest(program)} {rule and rule.digest} {opt_level}"
     title = "".join(word[:1].upper() + word[1:] for word in identifier(program.name).split("_"))
     return f"Ovl{title}_{hashlib.sha256(meaning.encode()).hexdigest()[:16]}"
 
@@ -48,11 +49,9 @@ def op_definition(name: str, program: Program, opt_level: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _registered(
-    program: Program, paired: Paired | None, opt_level: int
-) -> tuple[str, dict[str, Any]]:
+def _registered(program: Program, rule: Rule | None, opt_level: int) -> tuple[str, dict[str, Any]]:
     """The op's name, and the attributes that a call of this program needs."""
-    name, own_messages = op_name(program, paired, opt_level), messages(program, opt_level)
+    name, own_messages = op_name(program, rule, opt_level), messages(program, opt_level)
     if name not in _messages_of:
         source = emit_cpu_unit(program, opt_level).source
         library = build.build_unit(source, f"operator {program.name!r}")
@@ -60,7 +59,7 @@ def _registered(
         with _lock:
             if name not in _messages_of:
                 host.register_op(op_definition(name, program, opt_level), library, gpu)
-                gradient = functools.partial(_gradient, program, paired, opt_level)
+                gradient = functools.partial(_gradient, program, rule, opt_level)
                 with contextlib.suppress(KeyError):  # an exported wrapper has registered it
                     tf.RegisterGradient(name)(gradient)
                 _messages_of[name] = own_messages
@@ -71,7 +70,7 @@ def _registered(
 def call_step(step: Step, inputs: Sequence[Any], opt_level: int) -> list[Any]:
     # An eager call that no tape sees is never differentiated, so its gradient is not traced.
     is_plain = not private.is_recording() and tf.executing_eagerly()
-    name, attributes = _registered(step.program, None if is_plain else step.paired(), opt_level)
+    name, attributes = _registered(step.program, None if is_plain else step.rule(), opt_level)
     return private.call_op(name, inputs, attributes)
 
 
@@ -80,24 +79,20 @@ def run_graph(graph: Graph, arguments: Sequence[Any], opt_level: int) -> list[An
     return graph.run(arguments, call, tf.constant)
 
 
+@functools.lru_cache(maxsize=1024)
+def gradient_graph(
+    program: Program, rule: Rule | None, opt_level: int, wanted: Flags, given: Flags
+) -> Graph:
+    return fuse(gradient_of(program, rule, wanted, given), opt_level).graph
+
+
 def _gradient(
-    program: Program, paired: Paired | None, opt_level: int, op: Any, *gradients: Any
+    program: Program, rule: Rule | None, opt_level: int, op: Any, *gradients: Any
 ) -> list[Any]:
-    if not any(buffer.dtype.is_float for buffer in program.outputs):
-        return [None] * len(program.inputs)
-    if paired is None:
-        raise GradientError(
-            f"operator '{program.name}' has no gradient. Pair one with `@ovl.gradient("
-            f"{program.name})`, or put `tf.stop_gradient` around its result."
-        )
-    if isinstance(paired.graph, Exception):
-        raise paired.graph
-    dense = [
-        tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
-        for output, gradient in zip(op.outputs, gradients, strict=True)
-    ]
-    results = run_graph(paired.graph, [*op.inputs, *dense], opt_level)
-    return [
-        result if buffer.dtype.is_float else None
-        for buffer, result in zip(program.inputs, results, strict=True)
-    ]
+    skipped = getattr(op, "skip_input_indices", None) or ()
+    wanted = tuple(number not in skipped for number in range(len(program.inputs)))
+    seeds = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+    if needs_every_seed(rule):
+        seeds = [tf.zeros_like(op.outputs[k]) if g is None else g for k, g in enumerate(seeds)]
+    graph = gradient_graph(program, rule, opt_level, wanted, tuple(g is not None for g in seeds))
+    return run_graph(graph, [*op.inputs, *seeds], opt_level)

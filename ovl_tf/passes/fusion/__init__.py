@@ -1,0 +1,1 @@
+"""Joins the steps of a graph into fewer kernels. `fuse.fuse` is the way in."""

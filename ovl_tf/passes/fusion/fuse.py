@@ -1,0 +1,175 @@
+"""Chooses the steps of a graph that become one op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from ovl_tf.ir.graph import Argument, Composite, Graph, Literal, Result, Rule, Source, Step
+from ovl_tf.ir.nodes import Program
+from ovl_tf.passes.fusion.inverse import Apart
+from ovl_tf.passes.fusion.merge import Piece, merge
+
+_MAX_MEMBERS = 64
+
+
+class Fused(NamedTuple):
+    graph: Graph
+    notes: Sequence[Sequence[str]]  # for each step: what it is made of, and what stayed out
+
+
+@dataclass(eq=False)
+class _Group:
+    members: tuple[int, ...]  # step numbers
+    piece: Piece
+    refusals: dict[_Group, str]  # by producer
+
+
+def fuse(graph: Graph, opt_level: int) -> Fused:
+    if opt_level < 3 or len(graph.steps) < 2:
+        note = "not fused with what it reads: opt_level is below 3"
+        chained = (any(isinstance(s, Result) for s in step.inputs) for step in graph.steps)
+        return Fused(graph, [[note] if is_chained else [] for is_chained in chained])
+    # Literals are told apart by identity, so they are numbered to let equal graphs share a plan.
+    literals: dict[Source, int] = {}
+
+    def label(source: Source) -> Hashable:
+        return literals.setdefault(source, len(literals)) if isinstance(source, Literal) else source
+
+    wiring = tuple((step.program, tuple(map(label, step.inputs))) for step in graph.steps)
+    groups = _plan(wiring, frozenset(s for s in graph.outputs if isinstance(s, Result)))
+    old: dict[Hashable, Source] = {number: source for source, number in literals.items()}
+    new: dict[Hashable, Source] = dict(old)
+    steps = []
+    for group in groups:
+        program, inputs, outputs = group.piece
+        rule = graph.steps[group.members[0]].rule
+        if len(group.members) > 1:
+            sources = [old.get(item, cast(Source, item)) for item in inputs]
+            rule = functools.cache(functools.partial(_rule, graph, group, sources))
+        steps.append(
+            Step(program, tuple(new.get(item, cast(Source, item)) for item in inputs), rule)
+        )
+        new.update((item, Result(len(steps) - 1, k)) for k, item in enumerate(outputs))
+    results = tuple(None if s is None else new.get(s, s) for s in graph.outputs)
+    return Fused(Graph(tuple(steps), results), [_notes(graph, group) for group in groups])
+
+
+def _rule(graph: Graph, group: _Group, inputs: Sequence[Source]) -> Rule | None:
+    """A fused op's gradient is derived like any other, unless a member has its own."""
+    if all(graph.steps[member].rule() is None for member in group.members):
+        return None
+    inside: dict[Hashable, Source] = {source: Argument(k) for k, source in enumerate(inputs)}
+    steps = []
+    for member in group.members:
+        step = graph.steps[member]
+        steps.append(step._replace(inputs=tuple(inside[source] for source in step.inputs)))
+        for k in range(len(step.program.outputs)):
+            inside[Result(member, k)] = Result(len(steps) - 1, k)
+    return Composite(Graph(tuple(steps), tuple(inside[item] for item in group.piece.outputs)))
+
+
+def _notes(graph: Graph, group: _Group) -> list[str]:
+    names = ", ".join(graph.steps[member].program.name for member in group.members)
+    notes = [f"fused from {names}"] if len(group.members) > 1 else []
+    refusals = group.refusals.items()
+    return notes + [f"not fused with {other.piece.program.name}: {why}" for other, why in refusals]
+
+
+_Wiring = tuple[tuple[Program, tuple[Hashable, ...]], ...]
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(wiring: _Wiring, results: frozenset[Result]) -> list[_Group]:
+    return _Planner(wiring, results).groups()
+
+
+class _Planner:
+    """Works back from the results, drawing producers into their consumers."""
+
+    def __init__(self, wiring: _Wiring, results: frozenset[Result]) -> None:
+        self._names = [program.name for program, _ in wiring]
+        self._results = results
+        self._makers: dict[Hashable, _Group] = {}
+        self._readers: dict[Hashable, set[_Group]] = {}
+        self._live: dict[_Group, None] = {}
+        for number, (program, inputs) in enumerate(wiring):
+            outputs = tuple(Result(number, k) for k in range(len(program.outputs)))
+            self._add(_Group((number,), Piece(program, inputs, outputs), {}))
+
+    def _add(self, group: _Group) -> None:
+        self._live[group] = None
+        self._makers.update(dict.fromkeys(group.piece.outputs, group))
+        for label in group.piece.inputs:
+            self._readers.setdefault(label, set()).add(group)
+
+    def _remove(self, group: _Group) -> None:
+        del self._live[group]
+        for label in group.piece.inputs:
+            self._readers[label].discard(group)
+
+    def _producers(self, group: _Group) -> list[_Group]:
+        """Latest first."""
+        found = {self._makers[label] for label in group.piece.inputs if label in self._makers}
+        return sorted(found, key=lambda other: -other.members[-1])
+
+    def groups(self) -> list[_Group]:
+        """In an order in which they can run."""
+        before = 0
+        while before != len(self._live):
+            before = len(self._live)
+            for group in sorted(self._live, key=lambda group: -group.members[-1]):
+                grown = group if group in self._live else None
+                while grown is not None:
+                    grown = self._grow(grown)
+        ordered: dict[_Group, None] = {}
+        pending = sorted(self._live, key=lambda group: -group.members[-1])
+        while pending:
+            waiting = [other for other in self._producers(pending[-1]) if other not in ordered]
+            if waiting:
+                pending += waiting
+            else:
+                ordered[pending.pop()] = None
+        return list(ordered)
+
+    def _grow(self, consumer: _Group) -> _Group | None:
+        consumer.refusals.clear()
+        for producer in self._producers(consumer):
+            try:
+                merged = self._merge(producer, consumer)
+            except Apart as reason:
+                consumer.refusals[producer] = str(reason)
+                continue
+            self._remove(producer)
+            self._remove(consumer)
+            self._add(merged)
+            return merged
+        return None
+
+    def _merge(self, producer: _Group, consumer: _Group) -> _Group:
+        members = tuple(sorted(producer.members + consumer.members))
+        if len(members) > _MAX_MEMBERS:
+            raise Apart("the result would be too large")
+        if self._has_detour(producer, consumer):
+            raise Apart("another op has to run between them")
+        needed = {
+            label
+            for label in (*producer.piece.outputs, *consumer.piece.outputs)
+            if label in self._results or self._readers.get(label, set()) - {consumer}
+        }
+        name = "+".join(dict.fromkeys(self._names[member] for member in members))
+        return _Group(members, merge(producer.piece, consumer.piece, needed, name), {})
+
+    def _has_detour(self, producer: _Group, consumer: _Group) -> bool:
+        def readers(group: _Group) -> set[_Group]:
+            return {r for label in group.piece.outputs for r in self._readers.get(label, ())}
+
+        pending = list(readers(producer) - {consumer})
+        seen = set(pending)
+        while pending and consumer not in seen:
+            found = readers(pending.pop()) - seen
+            seen |= found
+            pending += found
+        return consumer in seen

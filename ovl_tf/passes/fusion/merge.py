@@ -1,0 +1,161 @@
+"""Makes one program of a producer and a consumer, or says why not.
+
+If each of the consumer's workers reads only what the producer's worker at the same position wrote,
+the two bodies run one after the other. Otherwise each load is replaced by the producer's worker for
+that element, which is right only if the producer cannot fail and nobody else needs its outputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ovl_tf.ir import dims, equalities
+from ovl_tf.ir.dims import Dim, Symbol
+from ovl_tf.ir.nodes import (
+    MAX_DEPTH,
+    Buffer,
+    Check,
+    Kernel,
+    Program,
+    Requirement,
+    Role,
+    nesting_depth,
+    walk,
+)
+from ovl_tf.ir.verify import verify
+from ovl_tf.passes.accesses import Access, accesses_of
+from ovl_tf.passes.bounds import check_bounds
+from ovl_tf.passes.dead_code import remove_dead_code
+from ovl_tf.passes.fusion.inline import Inliner
+from ovl_tf.passes.fusion.inverse import Apart, Writer, worker_of, writers_of
+from ovl_tf.passes.rewriter import Rewriter
+from ovl_tf.passes.simplify import with_signature_of
+from ovl_tf.passes.vectorize import work_per_worker
+
+_MAX_STATEMENTS = 600
+_MAX_INPUTS = 48
+_MEMORY_COST = 24  # of writing an element and reading it back, in instructions
+
+
+class Piece(NamedTuple):
+    """A program, with the graph's labels for the tensors that it reads and makes."""
+
+    program: Program
+    inputs: tuple[Hashable, ...]
+    outputs: tuple[Hashable, ...]
+
+
+def merge(producer: Piece, consumer: Piece, needed: Collection[Hashable], name: str) -> Piece:
+    """`needed` are the labels that anything else uses. Raises Apart."""
+    if any(len(piece.program.kernels) != 1 for piece in (producer, consumer)):
+        raise Apart("one of them has several kernels")
+    union = _Union(producer, consumer)
+    first, second = union.kernels
+    made, reads = accesses_of(first), accesses_of(second)
+    passed = [union.buffers[label] for label in producer.outputs if label in consumer.inputs]
+    writers = {b: writers_of(made[b], first) if made[b] else [] for b in passed if reads[b]}
+    kept = [label for label in (*producer.outputs, *consumer.outputs) if label in needed]
+    outputs = tuple(union.buffers[label] for label in kept)
+    is_aligned = first.grid == second.grid and all(
+        [load.index] == [_at_position(writer, first, second) for writer in writers[buffer]]
+        for buffer in writers
+        for load in reads[buffer]
+    )
+    if not is_aligned:
+        if any(label in needed for label in producer.outputs):
+            raise Apart("the first one's result is needed elsewhere too, and their workers differ")
+        if any(
+            isinstance(s, Check) for s in walk(check_bounds(union.alone(first)).kernels[0].body)
+        ):
+            raise Apart("the first one has run-time checks, which must cover all of its elements")
+        _check_worth(first, writers, reads)
+    kernel = Inliner(first, writers, set(outputs), is_aligned).kernel(second)
+    if nesting_depth(kernel.body) > MAX_DEPTH // 2 or len(union.labels) > _MAX_INPUTS:
+        raise Apart("the result would be too large")
+    program = replace(union.alone(replace(kernel, name=name)), name=name, outputs=outputs)
+    program = remove_dead_code(check_bounds(program))  # an unused load may still have to fail
+    program = with_signature_of(union.signature, program)
+    if sum(1 for _ in walk(program.kernels[0].body)) > _MAX_STATEMENTS:
+        raise Apart("the result would be too large")
+    return Piece(verify(program), union.labels, tuple(kept))
+
+
+def _at_position(writer: Writer, producer: Kernel, consumer: Kernel) -> tuple[Dim, ...]:
+    same = dict(zip(producer.position, map(dims.of, consumer.position), strict=True))
+    return tuple(dims.substitute(form, same) for form in writer.index)
+
+
+def _check_worth(
+    producer: Kernel,
+    writers: Mapping[Buffer, Sequence[Writer]],
+    reads: Mapping[Buffer, Sequence[Access]],
+) -> None:
+    workers = max(dims.typical(dims.product(producer.grid)), 1)
+    runs: dict[object, int] = {}
+    for buffer, own in writers.items():
+        for load in reads[buffer] if own else ():
+            count = math.prod(32 if n is None else dims.typical(n) for n in load.counters.values())
+            count //= len(own) * (2 if load.arms else 1)
+            # Loads of one worker's elements in one block share a run.
+            block = tuple((arm.branch, arm.is_then) for arm in load.arms)
+            run = worker_of(load.index, own[0].components, len(producer.grid)), block
+            runs[run] = min(count, workers) if load.is_injective else count
+    repeats = sum(runs.values()) / workers
+    # Each run also saves the load that it replaces, and the producer's store.
+    work = dims.typical(work_per_worker(producer.body)) - 4 - 4 * len(writers)
+    if (repeats - 1) * work > _MEMORY_COST * len(writers):
+        raise Apart(f"each element of the first would be computed about {repeats:.0f} times")
+
+
+class _Union:
+    """Both kernels, copied onto one set of buffers and sizes."""
+
+    def __init__(self, producer: Piece, consumer: Piece) -> None:
+        raw: dict[Hashable, Buffer] = {}
+        for piece in (producer, consumer):
+            for label, buffer in zip(piece.inputs, piece.program.inputs, strict=True):
+                if label not in raw and label not in producer.outputs:
+                    sizes = [size if isinstance(size, int) else None for size in buffer.shape]
+                    raw[label] = replace(buffer, shape=dims.input_shape(len(raw), sizes))
+        self.labels = tuple(raw)
+        inputs = tuple(raw.values())
+        requirements: list[Requirement] = []
+        renamings = [self._adopt(piece, raw, requirements) for piece in (producer, consumer)]
+        pending = (r for r in requirements if not (r.relation == "==" and r.left == r.right))
+        self.signature = Program("", inputs, (), (), tuple(dict.fromkeys(pending)))
+
+        unify = Rewriter(equalities.solve(self.signature.requirements))
+        self.buffers = {label: unify.define(buffer) for label, buffer in raw.items()}
+        self.kernels = []
+        for piece, renaming in zip((producer, consumer), renamings, strict=True):
+            copy = Rewriter({symbol: unify.shape((dim,))[0] for symbol, dim in renaming.items()})
+            shared = (self.buffers[label] for label in (*piece.inputs, *piece.outputs))
+            copy.buffers.update(zip(piece.program.buffers, shared, strict=True))
+            self.kernels.append(copy.kernel(piece.program.kernels[0]))
+
+    @staticmethod
+    def _adopt(
+        piece: Piece, raw: dict[Hashable, Buffer], requirements: list[Requirement]
+    ) -> dict[Symbol, Dim]:
+        """Adds the piece's outputs and requirements. Gives what its symbols now stand for."""
+        renaming = {}
+        for number, label in enumerate(piece.inputs):
+            shapes = zip(piece.program.inputs[number].shape, raw[label].shape, strict=True)
+            for axis, (own, size) in enumerate(shapes):
+                renaming[Symbol(number, axis)] = size
+                if isinstance(own, int):
+                    requirements.append(Requirement(size, "==", own, "two sizes must be equal"))
+        rename = Rewriter(renaming)
+        for need in piece.program.requirements:
+            left, right = rename.shape((need.left, need.right))
+            requirements.append(replace(need, left=left, right=right))
+        raw.update(zip(piece.outputs, map(rename.define, piece.program.outputs), strict=True))
+        return renaming
+
+    def alone(self, kernel: Kernel) -> Program:
+        inputs = tuple(self.buffers[label] for label in self.labels)
+        outputs = tuple(b for b in self.buffers.values() if b.role is Role.OUTPUT)
+        return replace(self.signature, inputs=inputs, outputs=outputs, kernels=(kernel,))

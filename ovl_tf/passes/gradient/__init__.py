@@ -1,0 +1,1 @@
+"""Reverse mode, from IR to IR. `chain.gradient_of` is the way in."""

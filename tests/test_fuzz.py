@@ -1,0 +1,79 @@
+"""Properties of random programs. `make fuzz` sets OVL_FUZZ_SEEDS to run many more of them."""
+
+import os
+
+import numpy as np
+import pytest
+from differentiable import assert_gradient_is_right, gradient_graph, graph_of, interpreted
+from random_programs import random_graph, random_inputs, random_operator
+from symbolic import unknown
+
+import ovl_tf as ovl
+from ovl_tf.runtime.evaluate import run_graph
+
+FIRST, _, LAST = os.environ.get("OVL_FUZZ_SEEDS", "0:12").partition(":")
+COMPILED = pytest.mark.parametrize("seed", range(int(FIRST), int(LAST)))
+INTERPRETED = pytest.mark.parametrize("seed", range(3 * int(FIRST), 3 * int(LAST)))
+
+
+def outcome(run):
+    try:
+        return run()
+    except IndexError:
+        return IndexError
+
+
+def assert_same(found, expected):
+    if expected is IndexError or found is IndexError:
+        assert found is expected
+        return
+    for one, other in zip(found, expected, strict=True):
+        if one is not None or other is not None:
+            np.testing.assert_allclose(one, other, 1e-9, 1e-11)
+
+
+def fresh(seed, wrap=lambda array: array, may_fail=False):
+    operator = ovl.operator(name=f"fuzz{seed}")(random_operator.function)  # one that never settled
+    return operator(*map(wrap, random_inputs(seed)), seed=seed, may_fail=may_fail)
+
+
+@COMPILED
+def test_compiled_with_known_and_unknown_sizes_matches_the_interpreter(seed):
+    expected = outcome(lambda: ovl.evaluate(fresh(seed, may_fail=True), "python"))
+    assert_same(outcome(lambda: ovl.evaluate(fresh(seed, may_fail=True))), expected)
+    assert_same(outcome(lambda: ovl.evaluate(fresh(seed, unknown, may_fail=True))), expected)
+
+
+@COMPILED
+def test_compiled_gradient_matches_the_interpreter(seed):
+    graph, arrays = graph_of(fresh(seed, unknown) if seed % 2 else fresh(seed))
+    results = interpreted(graph, arrays)
+    backward, arguments = gradient_graph(graph, arrays, results), [*arrays, *results]
+    assert_same(run_graph(backward, arguments), interpreted(backward, arguments))
+
+
+@INTERPRETED
+def test_gradient_matches_finite_differences(seed):
+    assert_gradient_is_right(fresh(seed, unknown) if seed % 2 else fresh(seed))
+
+
+@COMPILED
+def test_second_gradient_matches_finite_differences(seed):
+    assert_gradient_is_right(fresh(seed), order=2)
+
+
+@INTERPRETED
+def test_fused_matches_unfused(seed):
+    inputs = random_inputs(seed)
+    outs = random_graph(seed, *(map(unknown, inputs) if seed % 2 else inputs))
+    found = []
+    for opt_level in (3, 2):
+        graph, arrays = graph_of(outs, opt_level)
+        results = interpreted(graph, arrays)
+        backward = gradient_graph(graph, arrays, results, opt_level)
+        gradients = interpreted(backward, [*arrays, *results])
+        zeroed = (
+            np.zeros_like(x) if g is None else g for g, x in zip(gradients, arrays, strict=True)
+        )
+        found.append([*results, *zeroed])
+    assert_same(*found)
