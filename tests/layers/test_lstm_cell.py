@@ -134,10 +134,10 @@ def test_other_precisions(x, policy, tolerance):
     ],
 )
 def test_other_activations(x, arguments):
-    assert_alike(twins(x, **arguments), x, run=lambda layer, x: layer(x))
+    assert_alike(twins(x, **arguments), x)
 
 
-def test_every_elementwise_activation_is_keras_s():
+def test_every_elementwise_activation_and_its_slope_are_keras_s():
     activations = [LSTMCell(1, activation=name)._activation for name in ELEMENTWISE]
 
     @ovl.operator()
@@ -149,9 +149,16 @@ def test_every_elementwise_activation_is_keras_s():
         return y
 
     points = [-800, -30, -6, -3, -1, -0.5, -1e-3, 0, 0.3, 0.5, 1, 2.5, 3, 6, 30, 800]
-    x = tf.constant([points] * len(ELEMENTWISE), tf.float32)
-    for name, row in zip(ELEMENTWISE, ovl.as_tensorflow(activate_rows(x)), strict=True):
-        assert_allclose(row, keras.activations.get(name)(x[0]), rtol=1e-5, atol=1e-6, err_msg=name)
+    x = np.float32([points] * len(ELEMENTWISE))
+    x[ELEMENTWISE.index("celu"), points.index(0)] = 1e-9  # Keras gives the slope at 0 as 2, not 1
+    x = tf.constant(x)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        ours = ovl.as_tensorflow(activate_rows(x))
+        theirs = tf.stack([keras.activations.get(n)(x[k]) for k, n in enumerate(ELEMENTWISE)])
+    for actual, wanted in [(ours, theirs), (tape.gradient(ours, x), tape.gradient(theirs, x))]:
+        for name, row, wanted_row in zip(ELEMENTWISE, actual, wanted, strict=True):
+            assert_allclose(row, wanted_row, rtol=1e-5, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("activation", ["softmax", keras.layers.PReLU(), lambda x: tf.sin(x)])
