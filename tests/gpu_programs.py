@@ -221,9 +221,10 @@ def _scattered(ids, x):
 @ovl.operator
 def stored_then_summed(x):
     (i,) = ovl.position_in(x.shape)
-    y = ovl.output_like(x)
+    y = ovl.output(x.shape[0] + 1, x.dtype)
     y[i] = 2
     ovl.scatter_add(y, i, x[i])
+    ovl.scatter_add(y, x.shape[0], x[i])
     return y
 
 
@@ -282,7 +283,7 @@ def gpu_cases(scale=1):
         count = min(n, 2003) if dtype in (np.int8, np.uint16) else n
         inputs = integers(0, 7, count), whole(count, dtype=dtype)
         add(scattered, inputs, _scattered, "wide", f"_{np.dtype(dtype)}")
-    add(stored_then_summed, (floats(n),), lambda x: x + 2, "wide")
+    add(stored_then_summed, (whole(n),), lambda x: np.append(x + 2, x.sum()), "wide")
     add(
         reversed_through_local,
         (floats(min(rows + 30, 500), 200),),

@@ -42,9 +42,10 @@ class HostCall {
     for (int index = 0; index < unit_.input_count; ++index) {
       int64_t bytes = 0;
       void* memory = nullptr;
-      if (!Make(unit_.inputs[index], inputs[index].shape, &memory, &bytes)) return false;
-      if (bytes > 0 && !Do(driver_.upload, memory, inputs[index].data, bytes, stream_)) return false;
-      inputs_.push_back({memory, inputs[index].shape});
+      const OvlTensor& input = inputs[index];
+      if (!Make(unit_.inputs[index], input.shape, &memory, &bytes)) return false;
+      if (bytes > 0 && !Do(driver_.upload, memory, input.data, bytes, stream_)) return false;
+      inputs_.push_back({memory, input.shape});
     }
     return true;
   }

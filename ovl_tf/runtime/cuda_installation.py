@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ovl_tf.codegen.cuda_unit import DEVICE_HEADERS
 from ovl_tf.runtime import build, cache, sources
+from ovl_tf.runtime.toolchain import ToolchainError
 
 DRIVER = "libcuda.so.1"
 
@@ -135,14 +136,16 @@ class Installation:
 
 @functools.cache
 def installed() -> Installation:
-    """Raises CudaError, having built nothing, on a machine with no driver."""
+    """Raises CudaError, having built nothing, on a machine with no GPU."""
     try:
-        ctypes.CDLL(DRIVER)
+        status = ctypes.CDLL(DRIVER).cuInit(0)
+        problem = status and f"the NVIDIA driver finds no usable GPU (CUDA error {status})"
     except OSError:
+        problem = f"this machine has no NVIDIA driver ({DRIVER} was not found)"
+    if problem:
         raise CudaError(
-            f"this machine has no NVIDIA driver ({DRIVER} was not found), so operators cannot run "
-            'on a GPU. Use target_language="cpp"; `ovl_tf.cuda_enabled` says which to choose.'
-        ) from None
+            f'{problem}. Use target_language="cpp" where `ovl_tf.cuda_enabled` is False.'
+        )
     return Installation(DRIVER)
 
 
@@ -151,5 +154,5 @@ def is_enabled() -> bool:
     """Whether there is a GPU, and an NVRTC that can compile for it."""
     try:
         return any(installed().compiler(target) for target in installed().targets()[:1])
-    except CudaError:
+    except (CudaError, ToolchainError):
         return False

@@ -61,9 +61,12 @@ def gpu_op(program: Program, opt_level: int) -> int | None:
     """The address of an OvlGpuOp, unless no op can be placed on an NVIDIA GPU in this process."""
     if not (tf.test.is_built_with_cuda() and tf.config.list_physical_devices("GPU")):
         return None
-    from ovl_tf.runtime import cuda
+    from ovl_tf.runtime import cuda, cuda_installation
 
-    return cuda.launcher_for(program, opt_level).gpu_op
+    try:
+        return cuda.launcher_for(program, opt_level).gpu_op
+    except cuda_installation.CudaError:  # the GPU is a plug-in's
+        return None
 
 
 def register_op(op_def: OpDef, library: Path, gpu: int | None = None) -> None:

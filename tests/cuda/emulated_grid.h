@@ -174,10 +174,9 @@ struct Kernel {
   void (*describe)(void**, std::string*);
 };
 
-#define EMULATED_KERNEL(module, name, max_threads)                       \
-  {module, #name, max_threads,                                           \
-   [](void** values) { emulation::Call(module_##module::name, values); }, \
-   [](void** values, std::string* text) { emulation::Describe(module_##module::name, values, text); }}
+#define EMULATED_KERNEL(module, name, max_threads)                                        \
+  {module, #name, max_threads, [](void** values) { Call(module_##module::name, values); }, \
+   [](void** values, std::string* text) { Describe(module_##module::name, values, text); }}
 
 extern const Kernel kKernels[];  // the last has no name
 

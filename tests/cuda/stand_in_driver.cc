@@ -1,7 +1,7 @@
 // A CUDA driver with two GPUs, whose memory is the CPU's. It logs each call as a line of JSON.
 //
 // It is compiled against NVIDIA's own cuda.h, so its symbols and constants are the real ones. Like
-// the real one, it refuses handles from another context, and a download lands only at the next wait.
+// the real one, it refuses handles from another context, and a download lands only at a wait.
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,10 +21,11 @@ extern "C" CUresult cuEventElapsedTime(float*, CUevent, CUevent);
 
 struct Settings {
   const char* (*emulate)(int, const char*, unsigned, unsigned, unsigned, void**, const char**);
-  int version, multiprocessors;
-  int misalignment;     // in bytes, of every allocation
+  int version;  // 0 for a driver that finds no GPU
+  int multiprocessors;
+  int misalignment;      // in bytes, of every allocation
   int module_of_cubins;  // the emulated module that any real image stands for
-  int failing_call;     // its number in the log, from 1
+  int failing_call;      // its number in the log, from 1
   int skips_kernels;
   char* large_memory;  // what an allocation above kMaxBytes gets, if anything
 } settings;
@@ -58,14 +59,15 @@ thread_local std::vector<CUcontext> context_stack;
 std::recursive_mutex mutex;
 std::string log_text;
 int calls, launches;
-std::map<char*, std::pair<char*, size_t>> allocations;  // to the whole block, and the size asked for
+std::map<char*, std::pair<char*, size_t>> allocations;  // the whole block, and the bytes asked for
 
 CUcontext Current() { return context_stack.empty() ? nullptr : context_stack.back(); }
 
 // One line of the log.
 class Entry {
  public:
-  explicit Entry(const char* function) : lock_(mutex), is_failing_(++calls == settings.failing_call) {
+  explicit Entry(const char* function)
+      : lock_(mutex), is_failing_(++calls == settings.failing_call) {
     log_text += std::string("{\"call\": \"") + function + "\"";
     Add("device", Current() == nullptr ? -1 : Current()->device);
   }
@@ -139,10 +141,11 @@ int context_depth() { return context_stack.size(); }
 void drop_contexts() { context_stack.clear(); }
 CUstream foreign_stream(int device) { return new CUstream_st{&contexts[device]}; }
 
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuInit(unsigned) { return settings.version == 0 ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return *version = settings.version, CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "refused", CUDA_SUCCESS; }
-CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }  // NVRTC
+// NVRTC 13 calls this one.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuDeviceGetCount(int* count) { return *count = 2, CUDA_SUCCESS; }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
@@ -245,7 +248,8 @@ CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
   char* start = settings.large_memory;
   if (bytes <= kMaxBytes) {
     const size_t total = (bytes + 3 * kGuardBytes) / kGuardBytes * kGuardBytes;
-    char* const block = static_cast<char*>(memset(aligned_alloc(kGuardBytes, total), kPoison, total));
+    char* const block = static_cast<char*>(aligned_alloc(kGuardBytes, total));
+    memset(block, kPoison, total);
     start = block + kGuardBytes + settings.misalignment;
     allocations[start] = {block, bytes};
   }

@@ -281,11 +281,14 @@ def test_a_gpu_without_nvrtc(installed, monkeypatch):
         ovl.evaluate(symbolic(doubled, X), "cuda")
 
 
-def test_a_machine_without_a_driver(installed, monkeypatch):
-    monkeypatch.setattr(cuda_installation, "DRIVER", "libcuda_that_is_missing.so")
+@pytest.mark.parametrize("reason", ["no NVIDIA driver", "no usable GPU"])
+def test_a_machine_without_a_gpu(installed, monkeypatch, reason):
+    installed.settings.version = 0
+    if "driver" in reason:
+        monkeypatch.setattr(cuda_installation, "DRIVER", "libcuda_that_is_missing.so")
     monkeypatch.delattr(cuda_installation, "library")  # so nothing is built
     assert ovl.cuda_enabled is False
-    with pytest.raises(CudaError, match="no NVIDIA driver"):
+    with pytest.raises(CudaError, match=reason):
         ovl.evaluate(doubled(X), "cuda")
 
 

@@ -175,7 +175,8 @@ class Grid {
     int64_t width = kMaxBlockThreads;
     while (width > kWarpThreads && threads < 2 * width * multiprocessors()) width /= 2;
     width = clamp(width, 1, threads);
-    return {uint32_t(clamp((threads - 1) / width + 1, 1, max_threads_ / width)), uint32_t(width), 1};
+    const int64_t count = clamp((threads - 1) / width + 1, 1, max_threads_ / width);
+    return {uint32_t(count), uint32_t(width), 1};
   }
 
   Share take(int64_t end, OvlBlocks blocks) {
