@@ -91,7 +91,7 @@ class Pairing:
         except NoOutputsError as nothing:
             returned = [None] * nothing.count
         items = list(returned) if isinstance(returned, (Handle, list, tuple)) else [returned]
-        return to_graph(self._checked(function, inputs, items), _source)[0]
+        return to_graph(self._checked(function, inputs, items), graph_source)[0]
 
     def _checked(
         self, function: Callable[..., Any], inputs: Sequence[Placeholder], items: Sequence[Any]
@@ -123,7 +123,7 @@ def _is_compatible(one: TensorType, other: TensorType) -> bool:
     return alike and one.dtype is other.dtype and one.rank == other.rank
 
 
-def _source(item: Input) -> Source:
+def graph_source(item: Input) -> Source:
     if isinstance(item.value, Argument):
         return item.value
     if not item.is_eager or item.variable is not None:

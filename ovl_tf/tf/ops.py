@@ -6,13 +6,14 @@ import contextlib
 import functools
 import hashlib
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from ovl_tf.codegen.unit import emit_cpu_unit
 from ovl_tf.ir import text
+from ovl_tf.ir.faults import Site
 from ovl_tf.ir.graph import Graph, Rule, Step
 from ovl_tf.ir.names import identifier
 from ovl_tf.ir.nodes import Program
@@ -25,18 +26,25 @@ _lock = threading.Lock()
 _messages_of: dict[str, list[str]] = {}  # by op name: the default of its `messages` attribute
 
 
-def op_name(program: Program, rule: Rule | None, opt_level: int) -> str:
-    """Gradients register once per name, so the name covers the gradient too."""
-    meaning = f"{text.digest(program)} {rule and rule.digest} {opt_level}"
-    title = "".join(word[:1].upper() + word[1:] for word in identifier(program.name).split("_"))
+class Unit(Protocol):
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def sites(self) -> Sequence[Site]: ...
+
+
+def hashed_name(name: str, meaning: str) -> str:
+    """Gradients register once per name, so `meaning` has to cover the gradient too."""
+    title = "".join(word[:1].upper() + word[1:] for word in identifier(name).split("_"))
     return f"Ovl{title}_{hashlib.sha256(meaning.encode()).hexdigest()[:16]}"
 
 
-def messages(program: Program, opt_level: int) -> list[str]:
-    return [site.template for site in emit_cpu_unit(program, opt_level).sites]
+def op_name(program: Program, rule: Rule | None, opt_level: int) -> str:
+    return hashed_name(program.name, f"{text.digest(program)} {rule and rule.digest} {opt_level}")
 
 
-def op_definition(name: str, program: Program, opt_level: int) -> Any:
+def op_definition(name: str, program: Program, unit: Unit) -> Any:
     definition = private.OpDef(name=name)
     for role, buffers in (("input", program.inputs), ("output", program.outputs)):
         for number, buffer in enumerate(buffers):
@@ -44,27 +52,33 @@ def op_definition(name: str, program: Program, opt_level: int) -> Any:
             getattr(definition, f"{role}_arg").add(name=f"{role}{number}", type=dtype)
     default = definition.attr.add(name="messages", type="list(string)").default_value.list
     default.SetInParent()
-    default.s.extend(message.encode() for message in messages(program, opt_level))
+    default.s.extend(site.template.encode() for site in unit.sites)
     return definition
+
+
+def register(
+    name: str, program: Program, unit: Unit, gradient: Callable[..., Any], gpu: int | None = None
+) -> tuple[str, dict[str, Any]]:
+    """The op's name, and the attributes that a call of this unit needs."""
+    messages = [site.template for site in unit.sites]
+    if name not in _messages_of:
+        library = build.build_unit(unit.source, f"operator {program.name!r}")
+        with _lock:
+            if name not in _messages_of:
+                host.register_op(op_definition(name, program, unit), library, gpu)
+                with contextlib.suppress(KeyError):  # an exported wrapper has registered it
+                    tf.RegisterGradient(name)(gradient)
+                _messages_of[name] = messages
+    # The same op may have been written on other lines before.
+    return name, {} if messages == _messages_of[name] else {"messages": messages}
 
 
 @functools.lru_cache(maxsize=4096)
 def _registered(program: Program, rule: Rule | None, opt_level: int) -> tuple[str, dict[str, Any]]:
-    """The op's name, and the attributes that a call of this program needs."""
-    name, own_messages = op_name(program, rule, opt_level), messages(program, opt_level)
-    if name not in _messages_of:
-        source = emit_cpu_unit(program, opt_level).source
-        library = build.build_unit(source, f"operator {program.name!r}")
-        gpu = host.gpu_op(program, opt_level)
-        with _lock:
-            if name not in _messages_of:
-                host.register_op(op_definition(name, program, opt_level), library, gpu)
-                gradient = functools.partial(_gradient, program, rule, opt_level)
-                with contextlib.suppress(KeyError):  # an exported wrapper has registered it
-                    tf.RegisterGradient(name)(gradient)
-                _messages_of[name] = own_messages
-    # The same op may have been written on other lines before.
-    return name, {} if own_messages == _messages_of[name] else {"messages": own_messages}
+    name, unit = op_name(program, rule, opt_level), emit_cpu_unit(program, opt_level)
+    gradient = functools.partial(_gradient, program, rule, opt_level)
+    gpu = None if name in _messages_of else host.gpu_op(program, opt_level)
+    return register(name, program, unit, gradient, gpu)
 
 
 def call_step(step: Step, inputs: Sequence[Any], opt_level: int) -> list[Any]:

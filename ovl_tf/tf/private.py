@@ -77,12 +77,27 @@ def mark_tapes(tensors: Sequence[Any]) -> tuple[Any, int]:
     """A new tensor that just the active tapes watching any of `tensors` watch, and their number.
 
     Tapes cannot be listed, but each one that records an operation keeps its backward function.
+    A ForwardAccumulator counts as a tape: each calls the forward function.
     """
-    marker, count = EagerTensor(0.0, "", tf.float32.as_datatype_enum), len(tensors)
+    marker, count = _scalar(), len(tensors)
+    tangents: list[Any] = []
 
     def backward(_: Any) -> list[None]:
         return [None] * count
 
+    def forward(*_: Any) -> list[Any]:
+        tangents.append(_scalar())
+        return tangents[-1:]
+
     unshared = sys.getrefcount(backward)
-    record.record_operation_backprop_only("OvlMarker", [marker], list(tensors), backward)
-    return marker, sys.getrefcount(backward) - unshared
+    record.record_operation("OvlMarker", [marker], list(tensors), backward, forward)
+    return marker, sys.getrefcount(backward) - unshared + len(tangents)
+
+
+def _scalar() -> Any:
+    return EagerTensor(0.0, "", tf.float32.as_datatype_enum)
+
+
+def device_scope() -> str:
+    """The device that a new op would be asked to run on; empty if TensorFlow is to choose."""
+    return context.context().device_name if tf.executing_eagerly() else tf.no_op().device  # type: ignore[no-any-return]

@@ -14,6 +14,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ovl_tf as ovl
+from ovl_tf.codegen.unit import emit_cpu_unit
 from ovl_tf.ir.types import ALL_DTYPES
 from ovl_tf.runtime.toolchain import ToolchainError
 from ovl_tf.tf import ops
@@ -172,7 +173,9 @@ def test_the_definitions_are_those_registered_at_run_time(wrapper):
     ]:
         application = handle._application
         name = ops.op_name(application.program, application.paired(), 3)
-        expected = ops.op_definition(name, application.program, 3)
+        expected = ops.op_definition(
+            name, application.program, emit_cpu_unit(application.program, 3)
+        )
         assert definition_in_graph(function, *inputs) == expected
 
 

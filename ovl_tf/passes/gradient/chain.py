@@ -30,7 +30,9 @@ def needs_every_seed(rule: Rule | None) -> bool:
     return rule is not None and not isinstance(rule, Composite)
 
 
-def gradient_of(program: Program, rule: Rule | None, wanted: Flags, given: Flags) -> Graph:
+def gradient_of(
+    program: Program, rule: Rule | None, wanted: Flags, given: Flags, is_serial: bool = False
+) -> Graph:
     """The `wanted` inputs' gradients, from the inputs followed by the outputs' gradients.
 
     Those not `given` are not read, unless `needs_every_seed`.
@@ -39,23 +41,23 @@ def gradient_of(program: Program, rule: Rule | None, wanted: Flags, given: Flags
     if not any(wanted) or not any(b.dtype.is_float for b in program.outputs):
         return Graph((), (None,) * len(wanted))
     if rule is None:
-        return derive(program, wanted, given)
+        return derive(program, wanted, given, is_serial)
     if isinstance(rule, Composite):
-        return backward(rule.members, wanted, given)
+        return backward(rule.members, wanted, given, is_serial)
     if isinstance(rule.graph, Exception):
         raise rule.graph
     outputs = (s if w else None for s, w in zip(rule.graph.outputs, wanted, strict=True))
     return Graph(rule.graph.steps, tuple(outputs)).pruned()
 
 
-def backward(graph: Graph, wanted: Flags, given: Flags) -> Graph:
+def backward(graph: Graph, wanted: Flags, given: Flags, is_serial: bool = False) -> Graph:
     """As `gradient_of`, for a graph. It computes again the results that it needs."""
     active: set[Source] = {Argument(k) for k, is_wanted in enumerate(wanted) if is_wanted}
     for number, step in enumerate(graph.steps):
         if not active.isdisjoint(step.inputs):
             outputs = enumerate(step.program.outputs)
             active.update(Result(number, k) for k, buffer in outputs if buffer.dtype.is_float)
-    chain = _Chain(graph)
+    chain = _Chain(graph, is_serial)
     for number, source in enumerate(graph.outputs):
         if given[number] and source is not None and source in active:
             chain.shares.setdefault(source, []).append(Argument(len(wanted) + number))
@@ -66,7 +68,8 @@ def backward(graph: Graph, wanted: Flags, given: Flags) -> Graph:
 
 
 class _Chain:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_serial: bool) -> None:
+        self._is_serial = is_serial
         self.steps = list(graph.steps)
         self.shares: dict[Source, list[Source]] = {}
         self._types = {
@@ -90,7 +93,9 @@ class _Chain:
                 self._combine([], result) if seed is None else seed
                 for seed, result in zip(seeds, results, strict=True)
             ]
-        gradient = gradient_of(step.program, rule, wanted, tuple(s is not None for s in seeds))
+        gradient = gradient_of(
+            step.program, rule, wanted, tuple(s is not None for s in seeds), self._is_serial
+        )
         shares = gradient.inline([*step.inputs, *seeds], self.steps)
         for source, share in zip(step.inputs, shares, strict=True):
             if share is not None:

@@ -45,12 +45,15 @@ _Axes = tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=256)
-def derive(program: Program, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Graph:
+def derive(
+    program: Program, wanted: tuple[bool, ...], given: tuple[bool, ...], is_serial: bool = False
+) -> Graph:
     """The `wanted` inputs' gradients. The arguments are the inputs, then the outputs' gradients, of
-    which only those `given` are used."""
+    which only those `given` are used. If it `is_serial`, one thread will run it, and can sum over the
+    workers without a kernel for that."""
     if len(program.kernels) != 1 or any(b.alias_of is not None for b in program.outputs):
         raise GradientError(f"the gradient of operator '{program.name}' cannot be derived.")
-    return _Derivation(program, wanted, given).graph()
+    return _Derivation(program, wanted, given).graph(is_serial)
 
 
 class _Derivation:
@@ -69,7 +72,7 @@ class _Derivation:
                 )
                 self._sources[seed] = Argument(len(program.inputs) + number)
 
-    def graph(self) -> Graph:
+    def graph(self, is_serial: bool) -> Graph:
         kernel = self._with_single_stores(self._program.kernels[0])
         accesses = accesses_of(kernel)
         is_heavy = dims.typical(work_per_worker(kernel.body)) > _MAX_REPEATED_WORK
@@ -82,7 +85,7 @@ class _Derivation:
             axes = tuple(
                 k for k, n in enumerate(kernel.grid) if kernel.position[k] not in used and n != 1
             )
-            if not (loads and axes and all(load.is_affine for load in loads)):
+            if is_serial or not (loads and axes and all(load.is_affine for load in loads)):
                 groups[()][buffer] = Target(gradient)
             elif (
                 is_heavy and len({load.index for load in loads}) == 1 and used <= {*kernel.position}
