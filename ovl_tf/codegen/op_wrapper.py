@@ -23,6 +23,7 @@ import tensorflow as tf
 _library = tf.load_op_library(os.path.join(os.path.dirname(os.path.abspath(__file__)), {library!r}))
 
 
+@tf.autograph.experimental.do_not_convert
 def _call(op_type, *inputs):
     input_types, output_types, attributes = _SIGNATURES[op_type]
     tensors = [tf.convert_to_tensor(x, dtype) for x, dtype in zip(inputs, input_types)]

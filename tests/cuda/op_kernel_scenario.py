@@ -65,7 +65,7 @@ def check_op(name, gpu, pretence):
 
 def register(name, gpu_op):
     unit = build.build_unit(ops.emit_cpu_unit(PROGRAM, 3).source, "a test op")
-    host.register_op(ops.op_definition(name, PROGRAM, emit_cpu_unit(PROGRAM, 3)), unit, gpu_op)
+    host.register_op(ops.op_definition(name, PROGRAM, ops.emit_cpu_unit(PROGRAM, 3)), unit, gpu_op)
 
 
 def main():
