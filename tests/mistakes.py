@@ -381,3 +381,57 @@ def constant_past_the_end(x, pos, y):
 @raises(IndexError, "not -1")
 def negative_constant(x, pos, y):
     y[pos] = x[-1]  # here
+
+
+@raises(SyntaxError, "`states` grows")
+def appending_in_a_loop(x, pos, y):
+    states = [0]
+    for i in ovl.arange(3):  # here
+        states.append(states[-1] + x[i])
+        y[i] = states[-1]
+
+
+@raises(SyntaxError, "`terms` grows")
+def appending_under_a_condition(x, pos, y):
+    terms = [x[pos]]
+    with ovl.if_(pos == 1):  # here
+        terms += [1]
+    y[pos] = sum(terms)
+
+
+@raises(SyntaxError, "`state.*total.*` is assigned")
+def carrying_in_a_slot(x, pos, y):
+    class State:
+        __slots__ = ("total",)
+
+    state = State()
+    state.total = 0
+    for i in ovl.arange(3):  # here
+        state.total = state.total + x[i]
+        y[i] = state.total
+
+
+@raises(SyntaxError, r"`weights\[1\]` is assigned")
+def changing_an_array_under_a_condition(x, pos, y):
+    weights = np.array([np.nan, 1])
+    with ovl.if_(pos == 1):  # here
+        weights[1] = 2
+    y[pos] = weights[1]
+
+
+@raises(SyntaxError, r"`index\[0\]` is assigned")
+def carrying_one_member_after_assigning_another(x, pos, y):
+    index = [0, 0]
+    for i in ovl.arange(3):  # here
+        index[1] = i
+        y[index[1]] = x[index[0]]
+        index[0] = i
+
+
+@raises(SyntaxError, r"`index\[0\]` is assigned")
+def assigning_the_members_in_turn(x, pos, y):
+    index = [0, 0]
+    for axis in range(2):
+        with ovl.if_(pos == axis):  # here
+            index[axis] = 1
+            y[pos] = x[sum(index)]

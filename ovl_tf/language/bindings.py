@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import deque
 from collections.abc import Iterator, Mapping
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from ovl_tf.errors import Location, OperatorSyntaxError
 from ovl_tf.ir.nodes import Buffer, Role, Value
 from ovl_tf.language import frames
-from ovl_tf.language.bytecode import flow_of
+from ovl_tf.language.bytecode import Step, flow_of, spellings_of
 from ovl_tf.language.scalars import Arithmetic, Scalar, Variable
 from ovl_tf.language.tensors import Tensor
 from ovl_tf.language.trace import Trace
@@ -42,8 +45,10 @@ def name_definitions(frame: FrameType) -> None:
 
 def _members(thing: Any) -> Iterator[tuple[Any, Any]]:
     kind = type(thing)
-    if issubclass(kind, (list, tuple)):
+    if issubclass(kind, (list, tuple, deque)):
         yield from enumerate(thing)
+    elif kind is np.ndarray:
+        yield from enumerate(thing.flat)
     elif issubclass(kind, dict):
         yield from ((id(k) if isinstance(k, Arithmetic) else k, v) for k, v in thing.items())
     elif kind is FunctionType:
@@ -53,6 +58,10 @@ def _members(thing: Any) -> Iterator[tuple[Any, Any]]:
     elif not issubclass(kind, (Arithmetic, ModuleType, type)):
         with contextlib.suppress(AttributeError):
             yield from object.__getattribute__(thing, "__dict__").items()
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    yield name, slot.__get__(thing)
 
 
 def _is_filled(cell: Any) -> bool:
@@ -87,7 +96,24 @@ def _is_same(old: Any, new: Any) -> bool:
         return False
     if type(old) in (list, tuple):
         return len(old) == len(new) and all(map(_is_same, old, new))
+    if issubclass(type(old), np.generic):
+        return bool(old.tobytes() == new.tobytes())
     return issubclass(type(old), (int, float, str)) and old == new
+
+
+def _spellings(path: _Path, before: Mapping[_Path, Any], after: Mapping[_Path, Any]) -> list[Step]:
+    """How the code may name the member at `path`, as in `index[0]`, `index[axis]` or `self.i`."""
+    if len(path) != 2:
+        return []
+    holder, key = after[path[:1]], path[1]
+    keys = [key, key - len(holder)] if type(holder) is list else [key]
+    names = (
+        name
+        for (name, *members), value in after.items()
+        if not members and type(value) in (int, str) and value in keys
+        if _is_same(before.get((name,)), value)
+    )
+    return [step for key in keys for step in spellings_of(key)] + [("LOAD", n) for n in names]
 
 
 class Watch:
@@ -103,14 +129,27 @@ class Watch:
         """Call when the block is closed. Raises if it changed something that is read again."""
         for frame, start, before in self._before:
             name_definitions(frame)
-            flow = flow_of(frame.f_code)
-            for path, new in _snapshot(frame).items():
-                if path not in before or not self._is_lost(before[path], new, len(path) > 1):
+            flow, after = flow_of(frame.f_code), _snapshot(frame)
+            places = (start, frame.f_lasti) if self._is_loop else (frame.f_lasti,)
+            for path, new in after.items():
+                if path in before:
+                    is_lost = self._is_lost(before[path], new, len(path) > 1)
+                else:
+                    is_lost = self._is_appended(before.get(path[:-1]), after.get(path[:-1]), new)
+                if not is_lost:
                     continue
-                name = path[0]
-                carried = self._is_loop and (name in also_read or flow.is_live(name, start))
-                if carried or flow.is_live(name, frame.f_lasti):
-                    raise self._mistake(path)
+                name, member = path[0], _spellings(path, before, after)
+                if name in also_read or any(flow.is_live(name, at, member) for at in places):
+                    raise self._mistake(path, is_appended=path not in before)
+
+    def _is_appended(self, old_holder: Any, holder: Any, item: Any) -> bool:
+        """Whether a number joined a list from outside the block, and nothing else would tell."""
+        return (
+            holder is old_holder
+            and type(holder) in (list, deque)
+            and issubclass(type(item), (Scalar, int, float))
+            and (self._is_loop or not self._is_stale(item))
+        )
 
     def _is_lost(self, old: Any, new: Any, is_member: bool) -> bool:
         """Whether reading `new` in place of `old` would go wrong, and nothing else would tell."""
@@ -128,9 +167,16 @@ class Watch:
         definition = _definition(thing)
         return definition is not None and definition not in self._trace.visible
 
-    def _mistake(self, path: _Path) -> OperatorSyntaxError:
-        name = path[0] + "".join(f"[{key!r}]" for key in path[1:])
+    def _mistake(self, path: _Path, is_appended: bool) -> OperatorSyntaxError:
+        name = path[0] + "".join(f"[{key!r}]" for key in path[1 : len(path) - is_appended])
         lost = "not carry over to the next pass" if self._is_loop else "ignore the condition"
+        if is_appended:
+            return OperatorSyntaxError(
+                f"the list `{name}` grows inside this block, but Python runs the block just once, "
+                f"so that would {lost}. Keep the numbers in `ovl.variable(initial, dtype)` or "
+                "`ovl.zeros(shape, dtype)`, or make the list inside the block.",
+                self._location,
+            )
         return OperatorSyntaxError(
             f"`{name}` is assigned with `=` inside this block and read later, so the update would "
             f"{lost}. Before the block, declare `{name} = ovl.variable(initial, dtype)`, and "

@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType
 
 _GOTOS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
@@ -17,8 +18,15 @@ _VARIABLE_KINDS = ("FAST", "DEREF", "CLOSURE", "GLOBAL")
 # How many values a `with` leaves on the stack for its handler to drop.
 _WITH_STACK = 1 if sys.version_info < (3, 11) else 2 if sys.version_info < (3, 14) else 3
 
+Step = tuple[str, str]  # what an instruction does, and to what
 
-def _accesses(instruction: dis.Instruction) -> list[tuple[str, str]]:
+
+def spellings_of(key: object) -> list[Step]:
+    """The steps that name an attribute or a constant subscript."""
+    return [("STORE_ATTR", str(key)), ("LOAD_CONST", repr(key))]
+
+
+def _accesses(instruction: dis.Instruction) -> list[Step]:
     """The ("LOAD" or "STORE", name) pairs of an instruction; newer ones do two at once."""
     words = instruction.opname.split("_")
     if len(words) < 2 or words[1] not in _VARIABLE_KINDS or "CLEAR" in words:
@@ -44,20 +52,40 @@ class Flow:
         """Whether a `for` or `yield from` is asking for an iterator, rather than some function."""
         return self._instructions[self._at(offset)].opname in ("GET_ITER", "GET_YIELD_FROM_ITER")
 
-    def is_live(self, name: str, offset: int) -> bool:
-        """Whether `name` may be read after this place before it is assigned again."""
-        pending, seen = self._successors(self._at(offset)), set()
+    def is_live(self, name: str, offset: int, member: Collection[Step] = ()) -> bool:
+        """Whether `name` may be read after this place before it is assigned again.
+
+        With the spellings of one `member` of what it holds, assigning that member counts too.
+        """
+        pending = [(place, frozenset(member)) for place in self._successors(self._at(offset))]
+        seen = set()
         while pending:
-            place = pending.pop()
-            if place in seen:
+            place, spellings = state = pending.pop()
+            if state in seen:
                 continue
-            seen.add(place)
-            actions = [a for a, other in _accesses(self._instructions[place]) if other == name]
-            if not actions:
-                pending += self._successors(place)
-            elif actions[0] == "LOAD":
-                return True
+            seen.add(state)
+            accesses = _accesses(self._instructions[place])
+            spellings -= {("LOAD", other) for action, other in accesses if action == "STORE"}
+            action = next((action for action, other in accesses if other == name), None)
+            if action == "LOAD":
+                assigned = self._assigned_member(place, name) if member else None
+                if assigned is None:
+                    return True
+                if assigned in spellings:
+                    continue
+            if action != "STORE":
+                pending += [(following, spellings) for following in self._successors(place)]
         return False
+
+    def _assigned_member(self, place: int, name: str) -> Step | None:
+        """The step that spells the key, if `name` is loaded here only to assign a member."""
+        steps = [step for _, step in itertools.islice(self._path(place), 4)]
+        match steps[steps.index(("LOAD", name)) + 1 :]:
+            case [("STORE_ATTR", _) as key, *_]:
+                return key
+            case [("LOAD" | "LOAD_CONST", _) as key, ("STORE_SUBSCR", _), *_]:
+                return key
+        return None
 
     def _successors(self, place: int) -> list[int]:
         instruction = self._instructions[place]
@@ -108,7 +136,7 @@ class Flow:
             place += 1
         return place + 1 + _WITH_STACK
 
-    def _path(self, place: int) -> Iterator[tuple[int, tuple[str, object]]]:
+    def _path(self, place: int) -> Iterator[tuple[int, Step]]:
         """What runs from a place on, up to and including the first choice or return."""
         for _ in self._instructions:
             instruction = self._instructions[place]

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,3 +116,25 @@ def test_language_outside_an_operator():
     with pytest.raises(SyntaxError, match="inside an operator") as caught:
         ovl.position_in([3])
     assert f"line {inspect.currentframe().f_lineno - 1}" in str(caught.value)
+
+
+def test_a_member_that_is_assigned_before_it_is_read_carries_nothing():
+    @ovl.operator
+    def sums(x, axis=0):
+        pos = ovl.position_in(x.shape)
+        y, total = ovl.output_like(x), ovl.variable(0, x.dtype)
+        index, cursor = list(pos), SimpleNamespace(row=0)
+        for k in ovl.arange(x.shape[axis]):
+            index[axis] = k
+            total += x[index]
+        other = list(pos)
+        for k in ovl.arange(2):
+            other[-1] = k
+            cursor.row = k
+            total += 10 * x[other] + 100 * x[cursor.row, 0]
+        y[pos] = total
+        return y
+
+    x = np.arange(6.0).reshape(3, 2)
+    expected = x.sum(0) + 10 * x.sum(1, keepdims=True) + 100 * x[:2, 0].sum()
+    np.testing.assert_array_equal(ovl.evaluate(sums(x), "python"), expected)
