@@ -40,10 +40,12 @@ def _element(tensor: Any, position: Any) -> Any:
 
 
 class _Elementwise(OperatorFunction):
-    """Python numbers among the arguments take the dtype of the last tensor."""
+    """Python and NumPy scalars among the arguments take the dtype of the last tensor."""
 
     def apply(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Application:
-        is_number = [type(argument) in (bool, int, float) for argument in arguments]
+        is_number = [isinstance(argument, (int, float, np.number)) for argument in arguments]
+        if all(is_number):
+            is_number = [not isinstance(argument, np.number) for argument in arguments]
         if any(is_number):
             tensors = [a for a, number in zip(arguments, is_number, strict=True) if not number]
             dtype = _number_type(tensors[-1]) if tensors else None

@@ -67,3 +67,11 @@ def test_split_and_concat(rng):
 def test_bad_arguments(call, pattern):
     with pytest.raises(ValueError, match=pattern):
         call(np.ones((2, 3)))
+
+
+def test_numpy_scalars_and_sizes_take_the_tensors_dtype():
+    x = np.float32([1, 2, 3, 4])
+    handle = -stdops.neg(x)
+    result = ovl.evaluate(np.sqrt(9) * handle / handle.shape[0], "python")
+    np.testing.assert_array_equal(result, x * 3 / 4, strict=True)
+    assert stdops.add(np.float32(1), 2).dtype == ovl.float32
