@@ -2,10 +2,13 @@
 
 import keras
 
+from ovl_tf.layers.gru import GRU
+from ovl_tf.layers.lstm import LSTM
 from ovl_tf.layers.lstm_cell import LSTMCell
 from ovl_tf.layers.operator_layer import OperatorLayer
+from ovl_tf.layers.recurrent import Recurrent
 
-__all__ = ["LSTMCell", "OperatorLayer"]
+__all__ = ["GRU", "LSTM", "LSTMCell", "OperatorLayer", "Recurrent"]
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(

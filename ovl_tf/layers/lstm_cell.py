@@ -69,9 +69,7 @@ class LSTMCell(keras.layers.LSTMCell):  # type: ignore[misc]
 
 
 def _product(x: Any, weights: Any, get_dropout_mask: Any) -> Any:
-    """Keras draws either one dropout mask, or a list with one for each gate."""
-    if get_dropout_mask is None:
-        return keras.ops.matmul(x, weights)
-    masks = tf.nest.flatten(get_dropout_mask(x))
-    blocks = zip(masks, tf.split(weights, len(masks), axis=1), strict=True)
-    return tf.concat([keras.ops.matmul(x * mask, block) for mask, block in blocks], axis=1)
+    """Keras may draw a dropout mask for each gate. The first serves them all, as in `LSTM`."""
+    if get_dropout_mask is not None:
+        x = x * tf.nest.flatten(get_dropout_mask(x))[0]
+    return keras.ops.matmul(x, weights)

@@ -4,35 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from ovl_tf._tensorflow import as_tensorflow
-from ovl_tf.errors import OperatorTypeError, OperatorValueError
+from ovl_tf.errors import OperatorTypeError
 from ovl_tf.language.handles import Output, outputs_of, unwrap
 from ovl_tf.language.operators import Operator
+from ovl_tf.layers.bound import Bound
 
 _LAYER_KEYWORDS = frozenset(
     ("activity_regularizer", "autocast", "dtype", "input_shape", "name", "trainable")
 )
-
-
-@dataclass(frozen=True, eq=False)
-class _Bound:
-    """An operator with its constants, where Keras will not wrap them to look for weights."""
-
-    op: Callable[..., Any]
-    constants: dict[str, Any]
-    reference: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-
-# A config can outlive its layer, so these are kept for as long as the process runs.
-_referenced: dict[str, _Bound] = {}
 
 
 @keras.saving.register_keras_serializable(package="ovl_tf")
@@ -45,12 +30,12 @@ class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
     """
 
     def __init__(self, op: Any, /, **constants: Any) -> None:
-        if isinstance(op, _Bound):  # from a config, whose keywords are all the layer's
+        if isinstance(op, Bound):  # from a config, whose keywords are all the layer's
             bound, options = op, constants
         else:
             for_layer = _LAYER_KEYWORDS.intersection(constants) - _parameter_names(op)
             options = {name: constants.pop(name) for name in for_layer}
-            bound = _Bound(op, constants)
+            bound = Bound(op, constants)
         super().__init__(**options)
         self.supports_jit = False
         self._bound = bound
@@ -90,20 +75,12 @@ class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
         return unwrap([mask_of(output) for output in self._apply(inputs)])
 
     def get_config(self) -> dict[str, Any]:
-        _referenced[self._bound.reference] = self._bound
-        return {**super().get_config(), "reference": self._bound.reference}
+        return {**super().get_config(), "reference": self._bound.reference()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> OperatorLayer:
         options = dict(config)
-        bound = _referenced.get(options.pop("reference", None))
-        if bound is None:
-            raise OperatorValueError(
-                f"the OperatorLayer {config.get('name')!r} was saved by another process, and its "
-                "operator is not stored with it. Build the model in code, and call "
-                "`model.load_weights` on the file."
-            )
-        return cls(bound, **options)
+        return cls(Bound.take_from(options, cls.__name__), **options)
 
 
 def _parameter_names(op: Any) -> set[str]:

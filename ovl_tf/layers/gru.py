@@ -1,0 +1,70 @@
+"""Keras's GRU layer on the fused engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import ovl_tf as ovl
+from ovl_tf.ir.recurrence import Options
+from ovl_tf.layers.activations import in_the_language
+from ovl_tf.layers.bound import Bound
+from ovl_tf.layers.engine import Cell, FusedLoop
+from ovl_tf.tf.stepped import Tensors, run_loop
+
+
+@ovl.operator()
+def gru_cell(zx: Any, zh: Any, h: Any, *, activations: Any, reset_after: bool) -> Any:
+    """The blocks are z, r and the candidate. Unless `reset_after`, zh has been reset."""
+    row, unit = ovl.position_in(h.shape)
+    activation, squash = activations
+    z, r, candidate = ([row, block * h.shape[1] + unit] for block in range(3))
+    update = squash(zx[z] + zh[z])
+    recalled = squash(zx[r] + zh[r]) * zh[candidate] if reset_after else zh[candidate]
+    new_h = ovl.output_like(h)
+    new_h[row, unit] = update * h[row, unit] + (1 - update) * activation(zx[candidate] + recalled)
+    return new_h
+
+
+@ovl.operator()
+def gru_reset(zx: Any, zh: Any, h: Any, *, squash: Any) -> Any:
+    row, unit = ovl.position_in(h.shape)
+    r, reset = [row, h.shape[1] + unit], ovl.output_like(h)
+    reset[row, unit] = squash(zx[r] + zh[r]) * h[row, unit]
+    return reset
+
+
+@keras.saving.register_keras_serializable(package="ovl_tf")
+class GRU(FusedLoop, keras.layers.GRU):  # type: ignore[misc]
+    """A `keras.layers.GRU`, with the same arguments, weights and results, as one op.
+
+    With `reset_after=False` there is a product inside the cell, so it runs step by step.
+    """
+
+    def __init__(self, units: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(units, *args, **kwargs)
+        self.supports_jit, self.supports_masking = False, True
+        self._activation = in_the_language(self.activation, "activation")
+        self._squash = in_the_language(self.recurrent_activation, "recurrent_activation")
+
+    def _cell(self, training: bool) -> Cell:
+        activations = self._activation, self._squash
+        constants = {"activations": activations, "reset_after": bool(self.reset_after)}
+        return Cell(Bound(gru_cell, constants), [self.cell.bias] if self.use_bias else [], [])
+
+    def _run(self, cell: Cell, tensors: Tensors, options: Options, training: bool) -> list[Any]:
+        if self.reset_after:
+            return super()._run(cell, tensors, options, training)
+        for_gates, for_candidate = tf.split(tensors.recurrent_kernel, [2 * self.units, -1], axis=1)
+
+        def advance(zx: Any, states: Sequence[Any], _: Any) -> list[Any]:
+            h = states[0] if tensors.keep is None else states[0] * tensors.keep
+            gates = tf.matmul(h, for_gates)
+            reset = ovl.as_tensorflow(gru_reset(zx, gates, h, squash=self._squash))
+            zh = tf.concat([gates, tf.matmul(reset, for_candidate)], axis=1)
+            return [ovl.as_tensorflow(gru_cell(zx, zh, states[0], **cell.bound.constants))]
+
+        return run_loop(advance, tensors, options)
