@@ -6,7 +6,7 @@ import os
 
 from ovl_tf.runtime import cpu
 
-NAMES = ("cell", "latency", "gradients", "examples")
+NAMES = ("cell", "latency", "gradients", "examples", "recurrent", "scaling")
 
 
 def main() -> None:

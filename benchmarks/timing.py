@@ -11,8 +11,13 @@ import tensorflow as tf
 Run = Callable[[], Any]
 
 
-def in_turns(runs: Mapping[str, Run], rounds: int = 15, seconds: float = 0.1) -> dict[str, float]:
-    """Median seconds per call. In each round, each peer repeats for about `seconds`."""
+def in_turns(
+    runs: Mapping[str, Run], rounds: int = 15, seconds: float = 0.1, pause: float = 0
+) -> dict[str, float]:
+    """Median seconds per call. In each round, each peer repeats for about `seconds`.
+
+    A `pause` before each turn lets the previous peer's threads stop spinning.
+    """
     repeats = {}
     for name, run in runs.items():
         run()
@@ -20,6 +25,7 @@ def in_turns(runs: Mapping[str, Run], rounds: int = 15, seconds: float = 0.1) ->
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
+            time.sleep(pause)
             samples[name].append(_seconds_per_call(run, repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 

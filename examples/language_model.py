@@ -1,10 +1,12 @@
-"""Trains a character language model whose LSTM gates run as generated ops."""
+"""Trains a character language model whose LSTM runs as generated ops."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
+import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -37,8 +39,23 @@ def build_model(vocabulary_size: int, recurrent: keras.Layer) -> keras.Model:
     )
 
 
-def generated_lstm(units: int) -> keras.Layer:
-    return keras.layers.RNN(ovl_tf.layers.LSTMCell(units), return_sequences=True)
+def make_lstm(kind: str, units: int) -> keras.Layer:
+    if kind == "paired":  # Keras's loop, around the ops of stdops.lstm and stdops.lstm_grad
+        return keras.layers.RNN(ovl_tf.layers.LSTMCell(units), return_sequences=True)
+    layers = keras.layers if kind == "keras" else ovl_tf.layers
+    return layers.LSTM(units, return_sequences=True)
+
+
+class StepTimer(keras.callbacks.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds: list[float] = []
+
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
+        self.seconds.append(time.perf_counter() - self.start)
 
 
 def compile_model(model: keras.Model, learning_rate: float, steps: int) -> None:
@@ -106,9 +123,20 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's help topics")
     parser.add_argument("--encoding", default="utf-8-sig", help="of FILE (default: UTF-8)")
+    parser.add_argument(
+        "--cell",
+        choices=["fused", "paired"],
+        default="fused",
+        help="fused: one op for the whole sequence (default); paired: one op for each step",
+    )
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="also train keras.layers.LSTM, from the same weights and batches",
+    )
     for flag, kind, default, meaning in [
         ("--epochs", at_least(1), 5, "rounds of training, each with a validation and a sample"),
-        ("--steps", at_least(1), 250, "batches in an epoch"),
+        ("--steps", at_least(1), 600, "batches in an epoch"),
         ("--batch-size", at_least(1), 32, "sequences in a batch"),
         ("--length", at_least(1), 64, "characters in a sequence"),
         ("--units", at_least(1), 128, "width of the LSTM"),
@@ -144,24 +172,15 @@ def read_text(path: Path | None, encoding: str, length: int) -> str:
     return text
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = make_parser()
-    options = parser.parse_args(arguments)
+def train(
+    kind: str, options: argparse.Namespace, vocabulary: list[str], training: Ids, validation: Ids
+) -> tuple[float, float]:
+    """Gives the last validation loss, and the median seconds per step."""
     length = options.length
-    try:
-        vocabulary, ids = encode(read_text(options.text, options.encoding, length))
-    except ValueError as error:
-        parser.exit(2, f"{parser.prog}: error: {error}\n")
-    training, validation = np.split(ids, [-max(len(ids) // VALIDATION_SHARE, length + 1)])
     validation_starts = np.arange(0, len(validation) - length, length)[:MAX_VALIDATION_WINDOWS]
-    print(
-        f"{len(training):,} characters to train on and {len(validation):,} to validate on, "
-        f"{len(vocabulary)} distinct. Guessing gives a loss of {math.log(len(vocabulary)):.2f}."
-    )
-
     rng = np.random.default_rng(options.seed)
     keras.utils.set_random_seed(int(rng.integers(2**31)))
-    model = build_model(len(vocabulary), generated_lstm(options.units))
+    model = build_model(len(vocabulary), make_lstm(kind, options.units))
     compile_model(model, options.learning_rate, options.epochs * options.steps)
     # Keras fetches batches on another thread, so they get a generator of their own.
     sample = make_sampler(model, options.temperature, np.random.default_rng(rng.integers(2**31)))
@@ -171,6 +190,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sampled = sample(validation[:16], options.sample_length)
         print("\n" + "".join(vocabulary[index] for index in sampled) + "\n")
 
+    timer = StepTimer()
     history = model.fit(
         random_batches(training, options.batch_size, length, rng),
         epochs=options.epochs,
@@ -179,12 +199,37 @@ def main(arguments: Sequence[str] | None = None) -> None:
         validation_batch_size=options.batch_size,
         # In this order, so that a sample does not break into the progress bar.
         callbacks=[
+            timer,
             keras.callbacks.ProgbarLogger(),
             keras.callbacks.LambdaCallback(on_epoch_end=print_sample),
         ],
         shuffle=False,
     )
-    print(f"Validation loss: {history.history['val_loss'][-1]:.3f} nats per character.")
+    return history.history["val_loss"][-1], statistics.median(timer.seconds)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    length = options.length
+    try:
+        vocabulary, ids = encode(read_text(options.text, options.encoding, length))
+    except ValueError as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    training, validation = np.split(ids, [-max(len(ids) // VALIDATION_SHARE, length + 1)])
+    print(
+        f"{len(training):,} characters to train on and {len(validation):,} to validate on, "
+        f"{len(vocabulary)} distinct. Guessing gives a loss of {math.log(len(vocabulary)):.2f}."
+    )
+
+    loss, seconds = train(options.cell, options, vocabulary, training, validation)
+    if options.compare:
+        print("The same with keras.layers.LSTM:")
+        keras_loss, keras_seconds = train("keras", options, vocabulary, training, validation)
+        print(f"keras.layers.LSTM: {keras_seconds * 1e3:.1f} ms a step, loss {keras_loss:.3f}")
+        ratio = f"{keras_seconds / seconds:.1f} times as fast"
+        print(f"ovl_tf:            {seconds * 1e3:.1f} ms a step, loss {loss:.3f} ({ratio})")
+    print(f"Validation loss: {loss:.3f} nats per character.")
 
 
 if __name__ == "__main__":

@@ -40,11 +40,24 @@ def test_the_language_model_learns_a_file_and_continues_it(tmp_path, capsys):
     assert float(re.search(r"Validation loss: (\S+)", output)[1]) < 0.3
 
 
-def test_the_language_model_s_loss_follows_keras_s_lstm_for_50_steps(rng):
+def test_the_comparison_starts_from_the_same_weights_and_batches(capsys):
+    flags = "--epochs 1 --steps 5 --length 8 --units 32 --sample-length 0 --compare"
+    language_model.main(flags.split())
+    theirs, ours = re.findall(r"ms a step, loss (\S+)", capsys.readouterr().out)
+    assert abs(float(ours) - float(theirs)) <= 2e-3
+
+
+def test_the_custom_cell_learns(capsys):
+    load("custom_cell").main(epochs=2)
+    assert float(re.search(r"Error on new sequences: (\S+)", capsys.readouterr().out)[1]) < 0.05
+
+
+@pytest.mark.parametrize("cell", ["fused", "paired"])
+def test_the_language_model_s_loss_follows_keras_s_lstm_for_50_steps(rng, cell):
     vocabulary, ids = language_model.encode(language_model.read_text(None, "utf-8", 32))
     batches = list(itertools.islice(language_model.random_batches(ids, 16, 32, rng), 50))
     keras.utils.set_random_seed(0)
-    ours = language_model.build_model(len(vocabulary), language_model.generated_lstm(64))
+    ours = language_model.build_model(len(vocabulary), language_model.make_lstm(cell, 64))
     theirs = language_model.build_model(
         len(vocabulary), keras.layers.LSTM(64, return_sequences=True)
     )
