@@ -101,6 +101,9 @@ class Arithmetic:
     def __hash__(self) -> int:
         return id(self)
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __pos__(self) -> Any:
         return self * 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from ovl_tf.ir.types import bool_, float64, int64
 from ovl_tf.language.frames import here
 from ovl_tf.language.scalars import Arithmetic, operate
 from ovl_tf.language.trace import Shapes, active, current, decide_statically
-from ovl_tf.language.typing_rules import Kind, Term, Traced, compute
+from ovl_tf.language.typing_rules import Kind, Term, Traced, compute, real_size
 
 _PYTHON: dict[Primitive, Callable[..., Any]] = {
     p.ADD: operator.add,
@@ -48,6 +49,10 @@ def _closed(method: str, base: type) -> Callable[..., Any]:
 
     def apply(self: Any, *others: Any) -> Any:
         result = getattr(base, method)(self, *others)
+        if result is NotImplemented and type(others[0]) is float and hasattr(float, method):
+            result = getattr(float(self), method)(*others)
+        if type(result) is bool:
+            return _answer(result)
         if type(result) is int:
             return KnownSize(result)
         return KnownQuotient(result) if type(result) is float else result
@@ -59,15 +64,46 @@ def _close_arithmetic(cls: type) -> None:
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
         for method in (f"__{name}__", f"__r{name}__"):
             setattr(cls, method, _closed(method, cls.__mro__[1]))
-    for method in ("__neg__", "__abs__"):
-        setattr(cls, method, _closed(method, cls.__mro__[1]))
+    for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"):
+        setattr(cls, f"__{name}__", _closed(f"__{name}__", cls.__mro__[1]))
+
+
+class KnownTruth(int):
+    """A bool that `~` negates, as it would a test of unknown sizes. Python's `~True` is -2."""
+
+    def __invert__(self) -> KnownTruth:
+        return KnownTruth(not self)
+
+    def _combine(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
+        result = function(bool(self), bool(other) if type(other) is KnownTruth else other)
+        return KnownTruth(result) if type(result) is bool else result
+
+    __and__ = __rand__ = functools.partialmethod(_combine, operator.and_)
+    __or__ = __ror__ = functools.partialmethod(_combine, operator.or_)
+    __xor__ = __rxor__ = functools.partialmethod(_combine, operator.xor)
+
+    def _as_term(self) -> Term:
+        return bool(self)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+def _answer(holds: bool) -> Any:
+    return holds if active.get() is None else KnownTruth(holds)
 
 
 class KnownSize(int):
     """An int that is an index value, so that it behaves exactly as an unknown size would."""
 
     def _as_term(self) -> Term:
-        return Traced(Const(int(self), int64), int64, Kind.SIZE)
+        number = int(self)
+        return Traced(Const(number, int64), int64, Kind.SIZE) if abs(number) < 1 << 63 else number
+
+    __lshift__, __rshift__ = _closed("__lshift__", int), _closed("__rshift__", int)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
 
 
 class KnownQuotient(float):
@@ -161,6 +197,12 @@ class UnknownSize(_Symbolic):
     def _as_term(self) -> Term:
         return Traced(self.dim, int64, Kind.SIZE)
 
+    def __lshift__(self, bits: Any) -> Any:
+        return self * (1 << bits)
+
+    def __rshift__(self, bits: Any) -> Any:
+        return self // (1 << bits)
+
 
 numbers.Integral.register(UnknownSize)
 
@@ -173,7 +215,7 @@ class UnknownReal(_Symbolic):
     def __init__(self, primitive: Primitive, values: Sequence[Any]) -> None:
         self._primitive, self._values = primitive, values
         self._symbols = {s for v in values if isinstance(v, _Symbolic) for s in v.symbols()}
-        self.operand = _in_preamble(primitive, [_real_operand(value) for value in values])
+        self.operand = _in_preamble(primitive, *map(_real_operand, values))
         self.ratio = _combine_ratios(primitive, [_ratio(value) for value in values])
 
     def value(self, shapes: Shapes) -> Any:
@@ -260,10 +302,10 @@ def all_equal(pairs: Sequence[tuple[Dim, Dim]], negated: bool = False) -> Any:
     """A bool if that can be told now, and otherwise a SizeTest."""
     answers = [decide_statically(left - right, "==") for left, right in pairs]
     if False in answers or None not in answers:
-        return (False not in answers) != negated
+        return _answer((False not in answers) != negated)
     if _is_hinted():
         message = "two sizes must be equal"
-        return all(current().require(a, "==", b, message) for a, b in pairs) != negated
+        return _answer(all(current().require(a, "==", b, message) for a, b in pairs) != negated)
     return SizeTest(p.EQUAL, pairs, negated)
 
 
@@ -312,7 +354,7 @@ def _operate_on_dims(primitive: Primitive, left: Dim, right: Dim = 0) -> Any:
         return all_equal([(left, right)], negated=primitive is p.NOT_EQUAL)
     if primitive in (p.LESS, p.LESS_EQUAL):
         answer = current().decide(right - left - int(primitive is p.LESS), ">=")
-        return SizeTest(primitive, [(left, right)], False) if answer is None else answer
+        return SizeTest(primitive, [(left, right)], False) if answer is None else _answer(answer)
     if primitive in (p.ADD, p.SUBTRACT, p.MULTIPLY):
         return size_of(_PYTHON[primitive](left, right))
     if primitive in (p.FLOOR_DIVIDE, p.MOD):
@@ -333,22 +375,22 @@ def _operate_on_reals(primitive: Primitive, values: Sequence[Any]) -> Any:
         return operate(primitive, *values)
     real = UnknownReal(primitive, values)
     if primitive.gives_bool:
-        return bool(real)
+        return _answer(bool(real))
     if _is_hinted() and not current().observe(real.is_real):
         return real._pin()  # which raises as Python does
     return real
 
 
-def _in_preamble(primitive: Primitive, arguments: Sequence[Operand]) -> Value:
+def _in_preamble(primitive: Primitive, *arguments: Operand) -> Value:
     trace, result = current(), Value(primitive.result_dtype([float64]))
-    trace.preamble.append(Compute(result, primitive, tuple(arguments)))
+    trace.preamble.append(Compute(result, primitive, arguments))
     trace.visible.add(result)
     return result
 
 
 def _real_operand(value: Any) -> Operand:
     if type(value) is UnknownSize:
-        return _in_preamble(p.CAST, [value.dim])
+        return real_size(value.dim, _in_preamble)
     return value.operand if isinstance(value, UnknownReal) else Const(float(value), float64)
 
 

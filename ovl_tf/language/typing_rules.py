@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ovl_tf.errors import OperatorTypeError
-from ovl_tf.ir import primitives
+from ovl_tf.ir import dims, primitives
+from ovl_tf.ir.dims import Poly
 from ovl_tf.ir.nodes import Compute, Const, Operand, Value
 from ovl_tf.ir.primitives import Primitive
 from ovl_tf.ir.types import DType, bfloat16, bool_, float64, int64, integer_range
@@ -78,7 +80,23 @@ def convert(operand: Operand, dtype: DType) -> Operand:
         return operand
     if isinstance(operand, Const):
         return Const(operand.value, dtype)
+    if isinstance(operand, Poly) and dtype.is_float:
+        return convert(real_size(operand, functools.partial(compute, dtype=float64)), dtype)
     return compute(primitives.CAST, operand, dtype=dtype)
+
+
+def real_size(size: Poly, compute_real: Callable[..., Value]) -> Operand:
+    """The size as a float64. A product such as `n**3` is taken in floats, where it cannot wrap."""
+    if max(map(abs, dims.interval(size))) <= integer_range(int64)[1]:
+        return compute_real(primitives.CAST, size)
+    total: Operand = Const(-0.0, float64)
+    for atoms, factor in size.terms:
+        term: Operand = Const(factor, float64)
+        for atom in atoms:
+            real = compute_real(primitives.CAST, dims.of(atom))
+            term = compute_real(primitives.MULTIPLY, term, real)
+        total = compute_real(primitives.ADD, total, term)
+    return total
 
 
 def truth(value: Any) -> Operand:

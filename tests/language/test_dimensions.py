@@ -124,3 +124,23 @@ def test_only_the_sizes_that_python_needs_stay_specialised():
     arrays = [ramp(rows, columns) for columns in (2, 3) for rows in range(1, 30)]
     assert len(sources(row_sum, arrays)) == 3
     assert ovl.evaluate(row_sum(ramp(2, 3)), "python").tolist() == [[3] * 3, [12] * 3]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (lambda n, i: ovl.where(~(n == 5), 1, 0), lambda n: n != 5),
+        (lambda n, i: ~((n > 4) & (6 >= n)) | (i < 0), lambda n: not 4 < n <= 6),
+        (lambda n, i: ~(n / 2 > 2.5) ^ (n >= 0), lambda n: n > 5),
+        (lambda n, i: (n >> 1) + (n << 2), lambda n: n // 2 + 4 * n),
+        (lambda n, i: sum(divmod(n, 3)), lambda n: n // 3 + n % 3),
+        (lambda n, i: ovl.variable(n * 0.5), lambda n: n / 2),
+        (lambda n, i: (n * 2**30) ** 3 / 2**90, lambda n: n**3),
+        (lambda n, i: ovl.cast(1, ovl.float64) * (n * 2**30) ** 3, lambda n: n**3 * 2**90),
+    ],
+)
+def test_known_settled_and_unknown_sizes_compute_alike(value, expected):
+    fill = filled_with(lambda x, pos: value(x.shape[0], pos))
+    for n in (5, 4, 6, 7):
+        for x in (ramp(n), unknown(ramp(n))):
+            assert ovl.evaluate(fill(x), "python").tolist() == [expected(n)] * n
