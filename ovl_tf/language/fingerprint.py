@@ -27,13 +27,16 @@ import numpy as np
 
 from ovl_tf.ir.types import DType
 
-# Nobody rebinds what is in these, and apart from random numbers it gives the same on every call.
+# Nobody rebinds what is in these, and apart from the names below it gives the same on every call.
 _LIBRARIES = frozenset(
-    "__future__ _operator abc builtins collections functools itertools keras math ml_dtypes numpy "
-    "operator ovl_tf tensorflow typing".split()
+    "__future__ _operator abc builtins collections enum functools itertools keras math ml_dtypes "
+    "numpy operator ovl_tf tensorflow typing".split()
 )
+_CHANGING_BUILTINS = frozenset(("eval", "exec", "globals", "input", "open"))
+_CHANGING_ATTRIBUTES = frozenset(("floatx", "fromfile", "genfromtxt", "load", "loadtxt", "random"))
 _ATOMS = frozenset((bool, int, str, bytes, type(None), type(...), range, DType, np.ufunc))
 _DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _MAX_OBJECTS = 400
 _MAX_ARRAY_BYTES = 4096
 _MISSING = object()
@@ -57,9 +60,12 @@ class _Code:
     def __init__(self, code: CodeType) -> None:
         self._code = code  # keeps its id taken
         instructions = list(_instructions(code))
-        self.globals = {i.argval: None for i in instructions if i.opname == "LOAD_GLOBAL"}
+        self.globals = {i.argval: None for i in instructions if i.opname in _GLOBAL_LOADS}
         self.imports = [i.argval for i in instructions if i.opname == "IMPORT_NAME"]
-        self.is_random = any(i.argval == "random" for i in instructions if "ATTR" in i.opname)
+        attributes = {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        self.may_change = bool(
+            attributes & _CHANGING_ATTRIBUTES or self.globals.keys() & _CHANGING_BUILTINS
+        )
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -82,8 +88,8 @@ def _code(code: CodeType) -> _Code:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_library(module: str | None) -> bool:
-    parts = (module or "").split(".")
+def _is_library(module: Hashable) -> bool:
+    parts = str(module).split(".")  # the `__module__` of a Cython type may be a descriptor
     return parts[0] in _LIBRARIES and "random" not in parts
 
 
@@ -115,7 +121,7 @@ def _function(function: FunctionType, seen: dict[int, tuple[int, Any]]) -> Hasha
     except ValueError:
         raise _Opaque from None
     if not _is_library(scope.get("__name__")):
-        if code.is_random:
+        if code.may_change:
             raise _Opaque
         # A name that is not there is a built-in.
         parts += [scope.get(name, ...) for name in code.globals]
@@ -139,7 +145,9 @@ def _take_apart(value: Any) -> tuple[Any, Any]:
         if value.nbytes > _MAX_ARRAY_BYTES or value.dtype.hasobject:
             raise _Opaque
         return (kind, value.dtype, value.shape, value.tobytes()), ()
-    if isinstance(value, (np.dtype, enum.Enum, *_DESCRIPTORS)) or hasattr(kind, "as_numpy_dtype"):
+    if isinstance(value, enum.Enum):
+        return (kind, value), (value.value, *_methods(kind))
+    if isinstance(value, (np.dtype, *_DESCRIPTORS)) or hasattr(kind, "as_numpy_dtype"):
         return (kind, value), ()
     if kind is BuiltinFunctionType:
         return _library_object(value, getattr(value.__self__, "__name__", None))
@@ -165,22 +173,35 @@ def _library_object(value: Hashable, module: str | None) -> tuple[Any, Any]:
 
 
 def _class_parts(cls: type) -> list[Any]:
-    def is_written_by_user(name: str, member: Any) -> bool:
-        if isinstance(member, FunctionType):
-            return not name.startswith("__") or member.__qualname__.startswith(cls.__qualname__)
-        return not name.startswith("__") and name != "_abc_impl"
-
-    members = [member for name, member in vars(cls).items() if is_written_by_user(name, member)]
+    members = (
+        member
+        for name, member in vars(cls).items()
+        if (not name.startswith("__") and name != "_abc_impl") or _is_users_method(member)
+    )
     return [*cls.__bases__, *members]
+
+
+def _methods(cls: type) -> list[Any]:
+    own = (base for base in cls.__mro__ if not _is_library(base.__module__))
+    return [member for base in own for member in vars(base).values() if _is_users_method(member)]
+
+
+def _is_users_method(member: Any) -> bool:
+    """Not those that `dataclass`, `namedtuple` or `Enum` wrote, which only use the attributes."""
+    function = member.fget if type(member) is property else getattr(member, "__func__", member)
+    if type(function) is not FunctionType:
+        return False
+    module = function.__globals__.get("__name__") or ""
+    return not (_is_library(module) or module.startswith(("dataclasses", "namedtuple_", "reprlib")))
 
 
 def _instance(value: Any) -> tuple[Any, Any]:
     kind = type(value)
     base = next(c for c in kind.__mro__ if c.__module__ in ("builtins", "types"))
-    if base in (int, float):
-        return kind, (base(value),)
-    if base in (tuple, list):
-        return kind, value
+    if base in (int, float, tuple, list):
+        # The class of a named tuple is mostly machinery.
+        added = _methods(kind) if hasattr(kind, "_fields") else (kind,)
+        return kind, (base(value), getattr(value, "__dict__", None), *added)
     # Attributes must be all there is to it.
     own = [c for c in kind.__mro__ if not _is_library(c.__module__)]
     slotted = any(
@@ -190,6 +211,7 @@ def _instance(value: Any) -> tuple[Any, Any]:
         return kind, (vars(value),)
     if base is not object or slotted or not own or not hasattr(value, "__dict__"):
         raise _Opaque
-    if any(c.__module__.startswith(("keras", "tensorflow", "functools")) for c in kind.__mro__):
+    modules = (str(c.__module__) for c in kind.__mro__)
+    if any(module.startswith(("keras", "tensorflow", "functools")) for module in modules):
         raise _Opaque
     return object, (kind, vars(value))

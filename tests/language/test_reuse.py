@@ -1,10 +1,13 @@
 """Traces are reused only while nothing that they could depend on has changed."""
 
 import dataclasses
+import enum
+import functools
 import os
 import subprocess
 import sys
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -57,6 +60,54 @@ def test_rebound_global_and_helper(monkeypatch):
     assert traced(source) == 7
 
 
+class Record(typing.NamedTuple):
+    unused: int
+
+    def scale(self):
+        return SCALE
+
+
+class Mode(enum.Enum):
+    ONLY = 1
+
+    def scale(self):
+        return SCALE
+
+
+class Forwarder:
+    __call__ = staticmethod(helper)
+
+
+def in_a_class_body():
+    class Local:
+        scale = SCALE
+
+    return Local.scale
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        functools.partial(lambda holder: holder.scale(), Record(0)),
+        functools.partial(lambda holder: holder.scale(), Mode.ONLY),
+        Forwarder(),
+        in_a_class_body,
+        lambda: globals()["SCALE"],
+    ],
+)
+def test_rebound_global_read_indirectly(source, monkeypatch):
+    for value in (3, 4):
+        monkeypatch.setitem(globals(), "SCALE", value)
+        assert traced(source) == value
+
+
+def test_changed_file(tmp_path):
+    path = str(tmp_path / "scale.npy")
+    for value in (1, 2):
+        np.save(path, value)
+        assert traced(lambda: np.load(path)) == value
+
+
 @dataclasses.dataclass
 class Settings:
     value: float
@@ -75,6 +126,7 @@ class Slotted:
         lambda: types.ModuleType("settings"),
         lambda: type("Options", (), {}),
         lambda: lambda: None,
+        lambda: type("Sizes", (list,), {})(),
     ],
 )
 def test_changed_attribute(make):
@@ -98,7 +150,7 @@ def test_changed_environment(monkeypatch):
 
 
 def test_random_numbers_are_drawn_each_time(rng):
-    for source in (lambda: rng.random(), lambda: np.random.rand()):
+    for source in (lambda: rng.random(), lambda: np.random.rand(), np.random.normal):
         assert traced(source) != traced(source)
 
 
