@@ -1,12 +1,17 @@
 """C++ source to cached shared libraries."""
 
+import contextlib
+import dataclasses
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from ovl_tf.runtime import cache, cpu, sources
 from ovl_tf.runtime.toolchain import Compiler, ToolchainError, find_compiler
 
+_KERNEL_HEADER = "ovl/kernel.h"
+_KERNEL_INCLUDE = f'#include "{_KERNEL_HEADER}"\n'
 _LIBRARY_FLAGS = ("-std=c++17", "-fvisibility=hidden", "-fPIC", "-shared", "-pipe")
 _UNIT_FLAGS = (
     "-O2",
@@ -26,7 +31,36 @@ def build_unit(source: str, description: str) -> Path:
 
 
 def unit_artefact(source: str, description: str) -> cache.Artefact:
-    return shared_library("unit", source, description, unit_flags())
+    library = shared_library("unit", source, description, unit_flags())
+    if not source.startswith(_KERNEL_INCLUDE):
+        return library
+
+    def make(path: Path) -> None:
+        # GCC looks beside the source first, and ignores a precompiled header that does not fit.
+        link = path.parent / f"{_KERNEL_HEADER}.gch"
+        link.parent.mkdir()
+        with contextlib.suppress(ToolchainError):
+            link.symlink_to(cache.find_or_build(_precompiled_header()))
+        library.make(path)
+        shutil.rmtree(link.parent)
+
+    return dataclasses.replace(library, make=make)
+
+
+def _precompiled_header() -> cache.Artefact:
+    """Parsing the headers is nearly half of a small unit's build."""
+    compiler, description = find_compiler(), "the kernels' headers"
+    flags = [flag for flag in (*_LIBRARY_FLAGS, *unit_flags()) if flag not in ("-shared", "-lm")]
+
+    def make(path: Path) -> None:
+        folder = sources.cc_directory()
+        header = ["-x", "c++-header", str(folder / _KERNEL_HEADER)]
+        compiler.run([*header, f"-I{folder}", *flags, "-o", path.name], path.parent, description)
+        if not path.is_file():
+            raise ToolchainError(f"{compiler} cannot precompile headers.")
+
+    key = _key(compiler, _KERNEL_INCLUDE, [*flags, str(sources.cc_directory())])
+    return cache.Artefact("header", "kernel.h.gch", key, description, make)
 
 
 def unit_flags() -> list[str]:
@@ -69,17 +103,19 @@ def shared_library(
                 f"{compiler} wrote no library for {description}. Set CXX to a C++17 compiler."
             )
 
-    key = [
+    key = _key(compiler, source, [*flags, *versions, *loaded_libraries])
+    return cache.Artefact(kind, f"{kind}.so", key, description, make)
+
+
+def _key(compiler: Compiler, source: str, settings: Sequence[str]) -> list[str]:
+    return [
         source,
         *(part for file in sources.included_files(source).items() for part in file),
-        *flags,
-        *versions,
-        *loaded_libraries,
+        *settings,
         *compiler.identity(),
         *cpu.this_cpu().identity(),
         _libc_version(),
     ]
-    return cache.Artefact(kind, f"{kind}.so", key, description, make)
 
 
 def _link_stubs(
