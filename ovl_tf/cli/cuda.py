@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 from pathlib import Path
 
 _NVRTC_SONAMES = ("libnvrtc.so.13", "libnvrtc.so.12")
@@ -25,7 +26,10 @@ def describe_driver() -> str:
 
 
 def describe_nvrtc() -> str:
-    for candidate in (*_nvrtc_from_pip(), *_NVRTC_SONAMES):
+    """In the places where cc/ovl/cuda/nvrtc.h looks, but with no compiler needed."""
+    chosen = os.environ.get("OVL_TF_NVRTC")
+    toolkit = (f"/usr/local/cuda/lib64/{soname}" for soname in _NVRTC_SONAMES)
+    for candidate in [chosen] if chosen else (*_nvrtc_from_pip(), *_NVRTC_SONAMES, *toolkit):
         try:
             nvrtc = ctypes.CDLL(candidate)
         except OSError:

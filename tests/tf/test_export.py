@@ -222,6 +222,7 @@ def test_every_operator_behind_a_handle_is_exported_once():
     assert [name for name in functions if name[4] != "_"] == [
         "def a_b_error",
         "def lstm",
+        "def a_b_error_grad",
         "def lstm_grad",
     ]
 
