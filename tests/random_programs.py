@@ -190,9 +190,9 @@ def random_operator(x, w, ids, seed=None, may_fail=False):
     return y, sums
 
 
-def random_inputs(seed):
+def random_inputs(seed, longest=20):
     rng = np.random.default_rng(seed)
-    n, m = rng.permutation([rng.integers(1, 5), rng.integers(1, 20)])
+    n, m = rng.permutation([rng.integers(1, 5), rng.integers(longest // 20, longest)])
     return rng.normal(size=(n, m)), rng.normal(size=m), rng.integers(0, 5, (n, m), dtype=np.int32)
 
 

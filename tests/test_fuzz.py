@@ -1,19 +1,25 @@
 """Properties of random programs. `make fuzz` sets OVL_FUZZ_SEEDS to run many more of them."""
 
+import functools
 import os
 
 import numpy as np
 import pytest
 from differentiable import assert_gradient_is_right, gradient_graph, graph_of, interpreted
+from index_programs import EXTREMES, Trusting, indexing
 from random_programs import random_graph, random_inputs, random_operator
 from symbolic import unknown
+from typed_programs import typed_inputs, typed_operator
 
 import ovl_tf as ovl
+from ovl_tf.ir.interpreter import interpret
+from ovl_tf.passes.pipeline import lower
 from ovl_tf.runtime.evaluate import run_graph
 
 FIRST, _, LAST = os.environ.get("OVL_FUZZ_SEEDS", "0:12").partition(":")
 COMPILED = pytest.mark.parametrize("seed", range(int(FIRST), int(LAST)))
 INTERPRETED = pytest.mark.parametrize("seed", range(3 * int(FIRST), 3 * int(LAST)))
+SPARINGLY = pytest.mark.parametrize("seed", range(int(FIRST) // 4, int(LAST) // 4))
 
 
 def outcome(run):
@@ -32,9 +38,9 @@ def assert_same(found, expected):
             np.testing.assert_allclose(one, other, 1e-9, 1e-11)
 
 
-def fresh(seed, wrap=lambda array: array, may_fail=False):
+def fresh(seed, wrap=lambda array: array, may_fail=False, longest=20):
     operator = ovl.operator(name=f"fuzz{seed}")(random_operator.function)  # one that never settled
-    return operator(*map(wrap, random_inputs(seed)), seed=seed, may_fail=may_fail)
+    return operator(*map(wrap, random_inputs(seed, longest)), seed=seed, may_fail=may_fail)
 
 
 @COMPILED
@@ -50,6 +56,40 @@ def test_compiled_gradient_matches_the_interpreter(seed):
     results = interpreted(graph, arrays)
     backward, arguments = gradient_graph(graph, arrays, results), [*arrays, *results]
     assert_same(run_graph(backward, arguments), interpreted(backward, arguments))
+
+
+@SPARINGLY
+def test_compiled_matches_the_interpreter_in_every_dtype(seed):
+    operator, inputs = (
+        ovl.operator(name=f"typed{seed}")(typed_operator.function),
+        typed_inputs(seed),
+    )
+    outs = operator(*(map(unknown, inputs) if seed % 2 else inputs), seed=seed)
+    for found, expected in zip(ovl.evaluate(outs), ovl.evaluate(outs, "python"), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@SPARINGLY
+def test_vectorised_gradient_matches_scalar_code_on_long_rows(seed):
+    outs = fresh(seed, unknown, longest=200) if seed % 2 else fresh(seed, longest=200)
+    graph, arrays = graph_of(outs)
+    results = run_graph(graph, arrays)
+    backward, arguments = gradient_graph(graph, arrays, results), [*arrays, *results]
+    assert_same(run_graph(backward, arguments), run_graph(backward, arguments, opt_level=0))
+
+
+@INTERPRETED
+def test_lowering_keeps_results_and_every_needed_check(seed):
+    rng, operator = np.random.default_rng(seed), ovl.operator(name=f"indexing{seed}")(indexing)
+    x, dtype = np.arange(1, 5), rng.choice(["int64", "int64", "int32", "uint8", "uint64"])
+    graph, _ = graph_of(operator(unknown(x) if seed % 2 else x, np.zeros(3, dtype), seed=seed))
+    program = graph.steps[0].program
+    for _ in range(8):
+        inputs = [x[: rng.integers(5)] if seed % 2 else x, rng.choice(EXTREMES, 3).astype(dtype)]
+        expected = outcome(functools.partial(interpret, program, inputs))
+        with np.errstate(all="ignore"):
+            found = outcome(Trusting(lower(program), inputs).run)
+        assert_same(found if found is IndexError else [found[0].reshape(-1, 2)], expected)
 
 
 @INTERPRETED
