@@ -77,9 +77,9 @@ def check_tapes(application: Application) -> None:
     tapes = application.tapes
     if isinstance(tapes, _Tapes) and private.mark_tapes([tapes.marker])[1] < tapes.number:
         raise GradientError(
-            f"operator '{application.program.name}' was applied under a GradientTape that is no "
-            "longer recording, so its gradient would be lost. Call `ovl.as_tensorflow` inside the "
-            "`with` block.",
+            f"operator '{application.program.name}' was applied under a GradientTape or "
+            "ForwardAccumulator that is no longer recording, so its gradient would be lost. Call "
+            "`ovl.as_tensorflow` inside the `with` block.",
             here(),
         )
 

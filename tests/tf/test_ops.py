@@ -164,3 +164,13 @@ def test_threads_register_one_op_at_once():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda k: ovl.as_tensorflow(triple(X + k)), range(8)))
     assert [result.numpy()[0] for result in results] == [3.25 + 3 * k for k in range(8)]
+
+
+def test_converting_after_a_forward_accumulator_closed_raises():
+    x = tf.constant([1.0, 2.0])
+    with tf.autodiff.ForwardAccumulator(x, tf.ones(2)) as accumulator:
+        handle = ovl.stdops.neg(x)
+        y = ovl.as_tensorflow(handle)
+    assert accumulator.jvp(y).numpy().tolist() == [-1, -1]
+    with pytest.raises(ovl.OperatorError, match="no longer recording"):
+        ovl.as_tensorflow(handle)
