@@ -19,7 +19,7 @@ def derived(concat: Any, c: Any) -> Any:
 
 def composed(concat: Any, c: Any) -> Any:
     i, j, f, o = stdops.split(concat, split_dim=1, num_split=4)
-    new_c = c * stdops.sigmoid(f + 1.0) + stdops.sigmoid(i) * stdops.tanh(j)
+    new_c = stdops.sigmoid(f + 1.0) * c + stdops.sigmoid(i) * stdops.tanh(j)
     return ovl.as_tensorflow([new_c, stdops.tanh(new_c) * stdops.sigmoid(o)])
 
 

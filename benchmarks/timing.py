@@ -61,13 +61,14 @@ def forward_and_gradient(
     """One `tf.function` that gives the outputs and, for these seeds, every input's gradient."""
 
     @tf.function(jit_compile=xla)
-    def run(inputs: Sequence[Any], seeds: Sequence[Any]) -> Any:
+    def run(*tensors: Any) -> Any:
+        sources, gradients = tensors[: len(inputs)], list(tensors[len(inputs) :])
         with tf.GradientTape() as tape:
-            tape.watch(inputs)
-            outputs = tf.nest.flatten(function(*inputs))
-        return outputs, tape.gradient(outputs, inputs, output_gradients=seeds)
+            tape.watch(sources)
+            outputs = tf.nest.flatten(function(*sources))
+        return *outputs, *tape.gradient(outputs, sources, output_gradients=gradients)
 
-    return lambda: run(list(inputs), list(seeds))
+    return lambda: run(*inputs, *seeds)
 
 
 def normal(*shapes: Sequence[int]) -> list[tf.Tensor]:

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -250,6 +251,27 @@ def conditional_choice(x, pos, y):
 def enumerated_arange(x, pos, y):
     for k, i in enumerate(ovl.arange(3)):  # here
         y[k] = x[i]
+
+
+@raises(SyntaxError, "sum in a variable")
+def arange_in_a_generator_expression(x, pos, y):
+    y[pos] = sum(1 for _ in ovl.arange(3))  # here
+
+
+@raises(SyntaxError, "best")
+def attribute_carried_from_none(x, pos, y):
+    state = SimpleNamespace(best=None)
+    for i in ovl.arange(3):  # here
+        state.best = x[i] if state.best is None else ovl.maximum(state.best, x[i])
+        y[i] = state.best
+
+
+@raises(SyntaxError, "next pass")
+def sum_in_a_defaultdict(x, pos, y):
+    sums = defaultdict(float)
+    for i in ovl.arange(3):  # here
+        sums["x"] += x[i]
+        y[i] = sums["x"]
 
 
 @raises(TypeError, "float32 and float64.*cast")

@@ -12,7 +12,7 @@ ORDER = ["ir", "language", "passes", "codegen", "runtime", "tf", "stdops", "laye
 def test_a_folder_imports_only_from_earlier_ones():
     for place, folder in enumerate(ORDER):
         for file in (PACKAGE / folder).rglob("*.py"):
-            for node in ast.walk(ast.parse(file.read_text())):
+            for node in ast.walk(ast.parse(file.read_text("utf-8"))):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("ovl_tf."):
                     assert node.module.split(".")[1] not in ORDER[place + 1 :], file
 

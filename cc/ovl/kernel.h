@@ -63,6 +63,15 @@ OVL_INLINE bool for_masked_lanes(int64_t begin, int64_t end, const Step& step) {
   return true;
 }
 
+// The address may be anywhere.
+template <int N, class T>
+OVL_INLINE void prefetch(const T* p) {
+#pragma GCC unroll 8
+  for (int byte = 0; byte < int(N * sizeof(T)); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(p) + byte);
+  }
+}
+
 template <class T>
 OVL_INLINE void accumulate(T* p, T value) {
   *p = add(*p, value);

@@ -5,6 +5,8 @@
 #include "ovl/abi.h"
 #include "ovl/size.h"
 
+extern "C" int madvise(void* address, __SIZE_TYPE__ bytes, int advice) noexcept;
+
 namespace ovl {
 namespace {
 
@@ -15,11 +17,26 @@ class Launch {
 
   bool fits(Size size) { return size.is_known() || report(failure, kOvlSizeOverflow); }
 
+  // Large blocks come fresh from the system, and faulting them in by small pages can take longer
+  // than the kernel that fills them. NumPy asks the same for its arrays.
+  void prefer_huge_pages(void* memory, int64_t bytes) const {
+    constexpr uintptr_t kHugePage = 2 << 20;
+    constexpr int kAdvice = 14;  // MADV_HUGEPAGE
+    const uintptr_t begin = (uintptr_t(memory) + kHugePage - 1) & -kHugePage;
+    const uintptr_t end = (uintptr_t(memory) + bytes) & -kHugePage;
+    if (host.device == nullptr && memory != nullptr && begin < end) {
+      madvise(reinterpret_cast<void*>(begin), end - begin, kAdvice);
+    }
+  }
+
   template <class T>
-  bool allocate_output(int32_t output, const int64_t* shape, T** data) {
+  bool allocate_output(int32_t output, const int64_t* shape, int rank, T** data) {
     void* memory = nullptr;
     const bool made = host.allocate_output(host.context, output, shape, &memory);
     *data = static_cast<T*>(memory);
+    int64_t bytes = made ? sizeof(T) : 0;
+    for (int axis = 0; axis < rank; ++axis) bytes *= shape[axis];
+    prefer_huge_pages(memory, bytes);
     return made || report(failure, kOvlOutOfMemory);
   }
 
@@ -72,6 +89,7 @@ class Scratch {
     if (!launch.fits(bytes)) return;
     data_ = static_cast<T*>(host_.allocate(host_.context, bytes.value()));
     if (data_ == nullptr) report(launch.failure, kOvlOutOfMemory, bytes.value());
+    launch.prefer_huge_pages(data_, bytes.value());
   }
   Scratch(const Scratch&) = delete;
   ~Scratch() {

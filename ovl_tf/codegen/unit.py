@@ -129,8 +129,9 @@ class OpPrinter:
     def _print_output(self, number: int, buffer: Buffer) -> None:
         name = self._spelling.name(buffer)
         if buffer.alias_of is None:
+            rank = len(self._output_shapes[number])
             self._writer.line(f"{c_type(buffer.dtype)}* {name};")
-            call = f"launch.allocate_output({number}, shapes[{number}], &{name})"
+            call = f"launch.allocate_output({number}, shapes[{number}], {rank}, &{name})"
         else:
             original = self._spelling.name(self._lowered.program.inputs[buffer.alias_of])
             self._writer.line(f"const auto {name} = {original};")

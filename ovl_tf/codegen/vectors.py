@@ -121,6 +121,9 @@ class VectorPrinter(ScalarPrinter):
             if stride == 0:
                 return "contiguous", f"{name} + {self.scalar(offset)} * kLanes"
             return "scattered", f"{name}, ovl::interleave({self.vector(offset)})"
+        if access in self._region.ahead:
+            distance = self.source.spelling.dim(self._region.ahead[access])
+            self.line(f"ovl::prefetch<kLanes>({self.address(access)} + {distance});")
         if stride == 1:
             return "contiguous", self.address(access)
         if stride is None:

@@ -132,15 +132,17 @@ class Watch:
             flow, after = flow_of(frame.f_code), _snapshot(frame)
             places = (start, frame.f_lasti) if self._is_loop else (frame.f_lasti,)
             for path, new in after.items():
-                if path in before:
-                    is_lost = self._is_lost(before[path], new, len(path) > 1)
-                else:
-                    is_lost = self._is_appended(before.get(path[:-1]), after.get(path[:-1]), new)
+                holder = after.get(path[:-1])
+                is_new = path not in before and not hasattr(type(holder), "__missing__")
+                if is_new or (path not in before and holder is not before.get(path[:-1])):
+                    is_lost = self._is_appended(before.get(path[:-1]), holder, new)
+                else:  # a defaultdict had a value for the key all along
+                    is_lost = self._is_lost(before.get(path), new, type(holder) is list)
                 if not is_lost:
                     continue
                 name, member = path[0], _spellings(path, before, after)
                 if name in also_read or any(flow.is_live(name, at, member) for at in places):
-                    raise self._mistake(path, is_appended=path not in before)
+                    raise self._mistake(path, is_appended=is_new)
 
     def _is_appended(self, old_holder: Any, holder: Any, item: Any) -> bool:
         """Whether a number joined a list from outside the block, and nothing else would tell."""
@@ -151,9 +153,9 @@ class Watch:
             and (self._is_loop or not self._is_stale(item))
         )
 
-    def _is_lost(self, old: Any, new: Any, is_member: bool) -> bool:
+    def _is_lost(self, old: Any, new: Any, is_in_list: bool) -> bool:
         """Whether reading `new` in place of `old` would go wrong, and nothing else would tell."""
-        if _is_same(old, new) or (is_member and old is None and self._is_stale(new)):
+        if _is_same(old, new) or (is_in_list and old is None and self._is_stale(new)):
             return False
         definition = _definition(new)
         if old is None and isinstance(definition, Buffer) and definition.role is Role.OUTPUT:

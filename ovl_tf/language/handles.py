@@ -155,7 +155,8 @@ def outputs_of(outs: Any) -> list[Output | None]:
     if isinstance(outs, (list, tuple)):
         return [output for item in outs for output in outputs_of(item)]
     raise OperatorTypeError(
-        f"expected the result of applying an operator, as in `op(x)`, not {type(outs).__name__}.",
+        f"expected the result of applying an operator, as in `op(x)`, not {type(outs).__name__}. "
+        "If it came from `tensor * handle`, write `handle * tensor`, which gives a handle.",
         here(),
     )
 

@@ -101,6 +101,15 @@ class _LoopScope(Scope):
         return *head, replace(statement, then=then, otherwise=otherwise), *after
 
 
+def _not_a_for_statement() -> OperatorSyntaxError:
+    return OperatorSyntaxError(
+        "`arange` is traced once rather than unrolled, so it cannot go into `enumerate`, `zip`, "
+        "`sum`, `list` or the like. Write `for i in ovl.arange(...)`, compute any other index from "
+        "`i`, and sum in a variable.",
+        here(),
+    )
+
+
 class _Range:
     def __init__(self, start: Operand, stop: Operand, step: Operand) -> None:
         self._bounds = start, stop, step
@@ -108,15 +117,12 @@ class _Range:
     def __iter__(self) -> Iterator[Scalar]:
         frame = sys._getframe(1)
         if not flow_of(frame.f_code).is_starting_iteration(frame.f_lasti):
-            raise OperatorSyntaxError(
-                "`arange` is traced once rather than unrolled, so it cannot go into `enumerate`, "
-                "`zip`, `list` or the like. Write `for i in ovl.arange(...)`, and compute any "
-                "other index from `i`.",
-                here(),
-            )
+            raise _not_a_for_statement()
         return self._trace_body(current(), here())
 
     def _trace_body(self, trace: Trace, location: Location) -> Iterator[Scalar]:
+        if sys._getframe(1).f_code.co_name == "<genexpr>":
+            raise _not_a_for_statement()
         start, stop, step = self._bounds
         for bound in self._bounds:
             trace.use(bound)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import keras
@@ -30,17 +31,15 @@ class _CellWeights(Weights):
         self.state_size = [self.units] * config["states"]
         self.dropout, self.recurrent_dropout = config["dropout"], config["recurrent_dropout"]
         self.seed_generator = keras.random.SeedGenerator(config["seed"])
-        self.settings: Callable[[], dict[str, Any]] = lambda: (
-            config
-        )  # Keras would wrap a dictionary
+        self.settings = MappingProxyType(config)  # Keras would wrap a dictionary
 
     def build(self, input_shape: Any) -> None:
-        config = self.settings()
+        config = self.settings
         width = config["gates"] * self.units
 
         def add(name: str, prefix: str, *shape: int) -> Any:
             options = {
-                kind: module.get(config[f"{prefix}_{kind}"]) for kind, module in _KINDS.items()
+                kind: config[f"{prefix}_{kind}"] for kind in _KINDS
             }
             return self.add_weight(shape=shape, name=name, **options)
 
@@ -94,7 +93,7 @@ class Recurrent(FusedLoop, keras.layers.RNN):  # type: ignore[misc]
                 given = kwargs.pop(
                     f"{prefix}_{kind}", initializer if kind == "initializer" else None
                 )
-                config[f"{prefix}_{kind}"] = given and module.serialize(module.get(given))
+                config[f"{prefix}_{kind}"] = module.get(given)
         shared = {key: kwargs[key] for key in ("dtype", "trainable") if key in kwargs}
         super().__init__(_CellWeights(config, name="cell", **shared), **kwargs)
         self.input_spec = keras.layers.InputSpec(ndim=3)
@@ -106,19 +105,19 @@ class Recurrent(FusedLoop, keras.layers.RNN):  # type: ignore[misc]
         self._trace(self._cell(training=False))  # so that a wrong cell is reported now
 
     def _cell(self, training: bool) -> Cell:
-        bound, noises = self._bound, self.cell.settings()["step_noise"]
+        bound, noises = self._bound, self.cell.settings["step_noise"]
         if noises:
             bound = Bound(bound.op, {**bound.constants, "training": training})
         return Cell(bound, self.cell.biases, self.cell.parameters, noises)
 
     def get_config(self) -> dict[str, Any]:
         options = "return_sequences return_state go_backwards stateful unroll zero_output_for_mask"
-        settings = self.cell.settings()
+        settings = dict(self.cell.settings)
+        settings["params"] = [[name, *item] for name, item in settings["params"].items()]  # ordered
         return {
             **keras.Layer.get_config(self),
             **{name: getattr(self, name) for name in options.split()},
-            **settings,
-            "params": [[name, *item] for name, item in settings["params"].items()],  # in order
+            **{name: keras.saving.serialize_keras_object(item) for name, item in settings.items()},
             "reference": self._bound.reference(),
         }
 
@@ -135,11 +134,11 @@ def _count(name: str, value: Any, least: int) -> int:
 
 
 def _parameter(name: str, item: Any) -> tuple[list[int], Any]:
-    """A shape and a serialised initializer."""
+    """A shape and an initializer."""
     is_pair = isinstance(item, (list, tuple)) and len(item) == 2
     shape, initializer = (
         item if is_pair and not isinstance(item[1], numbers.Number) else (item, "zeros")
     )
     sizes = shape if isinstance(shape, (list, tuple)) else [shape]
     sizes = [_count(f"a size of params[{name!r}]", size, least=0) for size in sizes]
-    return sizes, keras.initializers.serialize(keras.initializers.get(initializer))
+    return sizes, keras.initializers.get(initializer)

@@ -44,7 +44,8 @@ class PreparedCell(NamedTuple):
 def prepare(recurrence: Recurrence) -> PreparedCell:
     cell = _with_equal_rows(recurrence.cell)
     (step, *others) = cell.steps or (None,)
-    if step is None or others or step.rule() is not None:
+    returns_a_product = {Argument(0), Argument(1)} & set(cell.outputs)
+    if step is None or others or step.rule() is not None or returns_a_product:
         return PreparedCell(cell, False)
     summed = _summed(step)
     return PreparedCell(replace(cell, steps=(summed or step,)), summed is not None)

@@ -21,6 +21,7 @@ from ovl_tf.ir.nodes import (
     Kernel,
     Load,
     Loop,
+    Role,
     Statement,
     Store,
     Value,
@@ -29,7 +30,7 @@ from ovl_tf.ir.nodes import (
     walk,
 )
 from ovl_tf.ir.types import bool_, int64
-from ovl_tf.passes.affine import Forms
+from ovl_tf.passes.affine import Forms, values_in
 from ovl_tf.passes.dependence import Accumulator, Dependent, accumulators_of
 from ovl_tf.passes.lanes import Lanes
 
@@ -38,6 +39,8 @@ _UNKNOWN_PASSES = 32
 _MAX_SUNK_WORKERS = 64
 _MAX_PRIVATE_ELEMENTS = 1 << 16
 _MAX_DUPLICATED_STATEMENTS = 400
+_FAR_ELEMENTS = 256
+_PREFETCHED_PASSES = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,7 @@ class Region:
     registers: int  # per vector; several hide the latency of a carried value
     accumulators: dict[Buffer, Accumulator]
     is_compact: bool  # small enough to compile twice, for whole vectors and for the last one
+    ahead: dict[Statement, Dim]  # accesses that prefetch, and from how many elements on
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,20 +196,43 @@ def _region(
     width = _REGISTER_BYTES // element_bytes
     scans = sum(item.scan is not None for item in accumulators.values())
     step = 2 + 6 * scans + _step_cost(body, lanes, width)
-    is_carried = bool(accumulators) or any(isinstance(s, Loop) for s in statements)
-    is_regular = all(
-        s.buffer.is_variable
-        or (s.buffer not in lanes.private and lanes.stride(s.index[0]) in (0, 1))
-        for s in statements
-        if isinstance(s, (Load, Store))
-    )
-    is_regular &= not any(isinstance(s, (If, Loop)) and lanes.is_masked(s) for s in statements)
-    registers = 1
-    if is_carried and is_regular and len(statements) <= 64 and _extent(count) >= 8 * width:
-        registers = 4 if _extent(count) >= 16 * width else 2
+    registers = _registers(statements, lanes, bool(accumulators), _extent(count) // width)
+    ahead = _ahead(body, lanes)
+    if ahead and registers == 4 and _extent(count) >= 64 * width:
+        registers = 8  # so that each jump is followed by a longer run of memory
     is_compact = len(statements) <= _MAX_DUPLICATED_STATEMENTS
-    region = Region(index, lanes, element_bytes, registers, accumulators, is_compact)
+    region = Region(index, lanes, element_bytes, registers, accumulators, is_compact, ahead)
     return region, step * math.ceil(_extent(count) / width)
+
+
+def _registers(statements: list[Statement], lanes: Lanes, accumulates: bool, steps: int) -> int:
+    """Several registers per vector give the processor independent work during long waits."""
+    for s in statements:
+        if isinstance(s, (If, Loop)) and lanes.is_masked(s):
+            return 1
+        if isinstance(s, (Load, Store)) and s.index:
+            is_private = s.buffer in lanes.private
+            if lanes.stride(s.index[0]) not in ((0,) if is_private else (0, 1, -1)):
+                return 1
+    is_carried = accumulates or any(isinstance(s, Loop) for s in statements)
+    is_deep = sum(s.primitive.cost >= 15 for s in statements if isinstance(s, Compute)) > 1
+    if is_carried and len(statements) <= 96 and steps >= 8:
+        return 4 if steps >= 16 else 2
+    return 2 if is_deep and len(statements) <= 160 and steps >= 4 else 1
+
+
+def _ahead(body: Block, lanes: Lanes) -> dict[Statement, Dim]:
+    """A loop that jumps far on each pass defeats the processor's own prefetching."""
+    forms = Forms(body)
+    found: dict[Statement, Dim] = {}
+    for loop in (s for s in walk(body) if isinstance(s, Loop)):
+        for s in loop.body:
+            if isinstance(s, (Load, Store)) and s.buffer.role is not Role.LOCAL:
+                jump, _ = dims.split(forms.of(s.index[0]), loop.index) or (0, 0)
+                is_far = not values_in(jump) and abs(dims.typical(jump)) >= _FAR_ELEMENTS
+                if is_far and lanes.stride(s.index[0]) == 1:
+                    found[s] = jump * _PREFETCHED_PASSES
+    return found
 
 
 def _element_bytes(statements: list[Statement], lanes: Lanes) -> int:

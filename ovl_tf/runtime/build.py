@@ -23,6 +23,8 @@ _UNIT_FLAGS = (
     "-fno-strict-aliasing",
     "-lm",
 )
+# Interleaves independent chains, which in math functions are longer than a processor looks ahead.
+_GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure")
 
 
 def build_unit(source: str, description: str) -> Path:
@@ -65,7 +67,8 @@ def _precompiled_header() -> cache.Artefact:
 
 def unit_flags() -> list[str]:
     """What any file that holds emitted kernels is compiled with."""
-    return [cpu.instruction_set().flag, *_UNIT_FLAGS]
+    is_clang = any("clang" in part for part in find_compiler().identity())
+    return [cpu.instruction_set().flag, *_UNIT_FLAGS, *(() if is_clang else _GCC_FLAGS)]
 
 
 def shared_library(

@@ -1,5 +1,6 @@
 """The emitted CUDA source, compiled by the real NVRTC. That needs no GPU."""
 
+import locale
 import re
 
 import numpy as np
@@ -117,6 +118,16 @@ def test_the_nvrtc_suits_the_driver_and_the_gpu(cuda, target, version, option):
 def test_no_suitable_nvrtc(cuda, target, reason):
     with pytest.raises(CudaError, match=reason):
         cuda.compiler(target)
+
+
+@pytest.mark.parametrize("target", TARGETS[::2])
+def test_compiling_leaves_the_locale_alone(cuda, target):
+    before = locale.setlocale(locale.LC_CTYPE)
+    chosen = locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+    cuda.compile('extern "C" __global__ void nothing() {}', target)
+    after = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, before)
+    assert after == chosen
 
 
 def test_a_compiler_error_is_reported(cuda):

@@ -96,6 +96,18 @@ def test_paired_gradient_wins():
     assert (tape.gradient(y, x).numpy() == 2).all()
 
 
+def test_cell_that_returns_one_of_its_arguments():
+    cell = per_unit(lambda zx, zh, h, row, unit: zx[row, unit] + zh[row, unit])
+    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones", "return_state": True}
+    layer = Recurrent(lambda zx, zh, h, last: (cell(zx, zh, h), zx), 1, states=2, **ones)
+    x = tf.constant([[[1.0], [2.0], [4.0]]])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        total, _, last = layer(x)
+    assert (total, last) == (7, 4)
+    assert tape.gradient([total, last], x).numpy().ravel().tolist() == [1, 1, 2]
+
+
 def test_step_noise_is_fresh_and_training_is_passed():
     @ovl.operator
     def noisy(zx, zh, h, noise, training=False):

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 #include <cstddef>
+#include <clocale>
 #include <cstdlib>
 #include <string>
 #include <vector>
@@ -70,7 +71,10 @@ class Nvrtc {
     Handle program = nullptr;
     int result = create_.address(&program, source, "operator.cu", 0, nullptr, nullptr);
     if (result == 0) {
+      // Some versions of NVRTC leave the process in the C locale, where Python reads files as ASCII.
+      const std::string locale = std::setlocale(LC_ALL, nullptr);
       const int compiled = compile_.address(program, int(arguments.size()), arguments.data());
+      std::setlocale(LC_ALL, locale.c_str());
       const auto then = [&result](int next) { result = result == 0 ? next : result; };
       then(compiled);
       then(Read(program, log_size_, log_, &output->log));
