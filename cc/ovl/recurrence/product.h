@@ -184,6 +184,7 @@ __attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
       for (int v = 0; v < kVectors; ++v) {
         sums[r][v].raw = reg::multiply_add(scale.raw, factors[v].raw, sums[r][v].raw);
       }
+      asm volatile("");  // a compiler that loads later rows' factors early runs out of registers
     }
   }
   const bool is_edge = tile.columns_left < kVectors * kLanes;
