@@ -38,9 +38,7 @@ class _CellWeights(Weights):
         width = config["gates"] * self.units
 
         def add(name: str, prefix: str, *shape: int) -> Any:
-            options = {
-                kind: config[f"{prefix}_{kind}"] for kind in _KINDS
-            }
+            options = {kind: config[f"{prefix}_{kind}"] for kind in _KINDS}
             return self.add_weight(shape=shape, name=name, **options)
 
         self.kernel = add("kernel", "kernel", input_shape[-1], width)
