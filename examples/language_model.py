@@ -136,7 +136,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     for flag, kind, default, meaning in [
         ("--epochs", at_least(1), 5, "rounds of training, each with a validation and a sample"),
-        ("--steps", at_least(1), 600, "batches in an epoch"),
+        ("--steps", at_least(1), 350, "batches in an epoch"),
         ("--batch-size", at_least(1), 32, "sequences in a batch"),
         ("--length", at_least(1), 64, "characters in a sequence"),
         ("--units", at_least(1), 128, "width of the LSTM"),
