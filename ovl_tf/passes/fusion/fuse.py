@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from ovl_tf.ir.graph import Argument, Composite, Graph, Literal, Result, Rule, Source, Step
 from ovl_tf.ir.nodes import Program
 from ovl_tf.passes.fusion.inverse import Apart
-from ovl_tf.passes.fusion.merge import Piece, merge
+from ovl_tf.passes.fusion.merge import TOO_LARGE, Piece, merge
 
 _MAX_MEMBERS = 64
 
@@ -95,6 +95,7 @@ class _Planner:
         self._makers: dict[Hashable, _Group] = {}
         self._readers: dict[Hashable, set[_Group]] = {}
         self._live: dict[_Group, None] = {}
+        self._once_refused: set[_Group] = set()  # these are tried last, and alone
         for number, (program, inputs) in enumerate(wiring):
             outputs = tuple(Result(number, k) for k in range(len(program.outputs)))
             self._add(_Group((number,), Piece(program, inputs, outputs), {}))
@@ -113,19 +114,18 @@ class _Planner:
     def _producers(self, group: _Group) -> list[_Group]:
         """Latest first."""
         found = {self._makers[label] for label in group.piece.inputs if label in self._makers}
-        return sorted(found, key=lambda other: -other.members[-1])
+        return sorted(found, key=_last_step, reverse=True)
 
     def groups(self) -> list[_Group]:
         """In an order in which they can run."""
         before = 0
         while before != len(self._live):
             before = len(self._live)
-            for group in sorted(self._live, key=lambda group: -group.members[-1]):
-                grown = group if group in self._live else None
-                while grown is not None:
-                    grown = self._grow(grown)
+            for group in sorted(self._live, key=_last_step, reverse=True):
+                if group in self._live:
+                    self._grow(group)
         ordered: dict[_Group, None] = {}
-        pending = sorted(self._live, key=lambda group: -group.members[-1])
+        pending = sorted(self._live, key=_last_step, reverse=True)
         while pending:
             waiting = [other for other in self._producers(pending[-1]) if other not in ordered]
             if waiting:
@@ -134,42 +134,79 @@ class _Planner:
                 ordered[pending.pop()] = None
         return list(ordered)
 
-    def _grow(self, consumer: _Group) -> _Group | None:
-        consumer.refusals.clear()
-        for producer in self._producers(consumer):
+    def _grow(self, group: _Group) -> None:
+        """A merge copies the whole group, so each success is followed by one of twice as many."""
+        count = 1
+        while True:
+            drawn = self._next_members(group, count) if count > 1 else []
+            count = max(len(drawn) - 1, 1)
             try:
-                merged = self._merge(producer, consumer)
+                group = self._merge(drawn) if count > 1 else self._with_one_more(group)
+            except Apart:
+                if count == 1:
+                    return
+                count //= 2
+            else:
+                count *= 2
+
+    def _with_one_more(self, consumer: _Group) -> _Group:
+        producers, known = self._producers(consumer), consumer.refusals
+        consumer.refusals = {other: known[other] for other in producers if other in known}
+        untried = (other for other in producers if other not in known)
+        for producer in sorted(untried, key=self._once_refused.__contains__):
+            try:
+                if self._has_detour(producer, {consumer}):
+                    raise Apart("another op has to run between them")
+                return self._merge([producer, consumer])
             except Apart as reason:
                 consumer.refusals[producer] = str(reason)
-                continue
-            self._remove(producer)
-            self._remove(consumer)
-            self._add(merged)
-            return merged
-        return None
+                self._once_refused.add(producer)
+        raise Apart("no producer is left")
 
-    def _merge(self, producer: _Group, consumer: _Group) -> _Group:
-        members = tuple(sorted(producer.members + consumer.members))
+    def _next_members(self, consumer: _Group, count: int) -> list[_Group]:
+        """Up to `count` producers and producers' producers, and then the consumer."""
+        drawn, room = {consumer: None}, _MAX_MEMBERS - len(consumer.members)
+        candidates = set(self._producers(consumer))
+        while candidates and len(drawn) <= count:
+            producer = max(candidates, key=_last_step)
+            candidates.remove(producer)
+            is_likely = len(producer.members) <= room and producer not in self._once_refused
+            if is_likely and not self._has_detour(producer, drawn):
+                drawn[producer], room = None, room - len(producer.members)
+                candidates.update(self._producers(producer))
+        return list(reversed(drawn))
+
+    def _merge(self, groups: Sequence[_Group]) -> _Group:
+        """Replaces the groups, which are in order, by one. Raises Apart."""
+        members = tuple(sorted(member for group in groups for member in group.members))
         if len(members) > _MAX_MEMBERS:
-            raise Apart("the result would be too large")
-        if self._has_detour(producer, consumer):
-            raise Apart("another op has to run between them")
+            raise Apart(TOO_LARGE)
+        inside = set(groups)
         needed = {
             label
-            for label in (*producer.piece.outputs, *consumer.piece.outputs)
-            if label in self._results or self._readers.get(label, set()) - {consumer}
+            for group in groups
+            for label in group.piece.outputs
+            if label in self._results or not inside.issuperset(self._readers.get(label, ()))
         }
         name = "+".join(dict.fromkeys(self._names[member] for member in members))
-        return _Group(members, merge(producer.piece, consumer.piece, needed, name), {})
+        merged = _Group(members, merge([group.piece for group in groups], needed, name), {})
+        for group in groups:
+            self._remove(group)
+        self._add(merged)
+        return merged
 
-    def _has_detour(self, producer: _Group, consumer: _Group) -> bool:
+    def _has_detour(self, producer: _Group, consumers: Collection[_Group]) -> bool:
         def readers(group: _Group) -> set[_Group]:
             return {r for label in group.piece.outputs for r in self._readers.get(label, ())}
 
-        pending = list(readers(producer) - {consumer})
+        pending = [reader for reader in readers(producer) if reader not in consumers]
         seen = set(pending)
-        while pending and consumer not in seen:
+        while pending and pending[-1] not in consumers:
             found = readers(pending.pop()) - seen
             seen |= found
             pending += found
-        return consumer in seen
+        return bool(pending)
+
+
+def _last_step(group: _Group) -> int:
+    return group.members[-1]

@@ -1,4 +1,4 @@
-"""Puts a producer's workers into its consumer's kernel."""
+"""Puts producers' workers into their consumer's kernel."""
 
 from __future__ import annotations
 
@@ -20,25 +20,37 @@ from ovl_tf.ir.nodes import (
     Store,
     dim_operand,
 )
-from ovl_tf.passes.fusion.inverse import Writer
+from ovl_tf.passes.fusion.inverse import Writer, Writers
 from ovl_tf.passes.rewriter import KernelRewriter
 from ovl_tf.passes.terms import Term, all_in_range, when
 
 
-class _Dropping(KernelRewriter):
-    """Leaves out the stores to outputs that nobody needs."""
+class _Worker(KernelRewriter):
+    """Leaves out the stores to outputs that nobody needs. Some stores also go to variables."""
 
     def __init__(self, kept: Collection[Buffer]) -> None:
         super().__init__()
-        self.kept = kept
+        self._kept = kept
+        self._held: Mapping[Statement, Buffer] = {}
+        self._elements: dict[Buffer, Buffer] = {}  # the variables that replace buffers' loads
 
     def store(self, store: Store) -> None:
-        if store.buffer.role is Role.LOCAL or store.buffer in self.kept:
+        if store in self._held:
+            value, narrowing = self.operand(store.value), p.ROUND_TO.get(store.buffer.dtype)
+            value = self.builder.compute(narrowing, value) if narrowing else value
+            self.builder.store(self._held[store], (), value)
+        if store.buffer.role is Role.LOCAL or store.buffer in self._kept:
             super().store(store)
         else:
-            self.check_index(store)
+            self._check_index(store)
 
-    def check_index(self, access: Load | Store) -> None:
+    def load(self, load: Load) -> Operand:
+        if load.buffer not in self._elements:
+            return super().load(load)
+        self._check_index(load)
+        return self.builder.load(self._elements[load.buffer])
+
+    def _check_index(self, access: Load | Store) -> None:
         """An access that fusion removes must still fail where it would have."""
         for axis, size in enumerate(access.buffer.shape):
             reported = self.operand(access.index[axis]), dim_operand(size)
@@ -46,69 +58,54 @@ class _Dropping(KernelRewriter):
             message = faults.axis_description(access.buffer, axis)
             self.builder.check(Check(condition, Fault.INDEX, message, access.location, reported))
 
-
-class _Producer(_Dropping):
-    """One worker of the producer, some of whose stores also go to variables."""
-
-    def __init__(self, parent: _Dropping, held: Mapping[Statement, Buffer]) -> None:
-        super().__init__(parent.kept)
-        self.builder = parent.builder
-        self.added += held.values()
-        self._held = held
-
-    def store(self, store: Store) -> None:
-        if store in self._held:
-            value, narrowing = self.operand(store.value), p.ROUND_TO.get(store.buffer.dtype)
-            value = self.builder.compute(narrowing, value) if narrowing else value
-            self.builder.store(self._held[store], (), value)
-        super().store(store)
-
-
-class Inliner(_Dropping):
-    """Copies the consumer. `writers` has every buffer that the producer passes to it."""
-
-    def __init__(
-        self,
-        producer: Kernel,
-        writers: Mapping[Buffer, Sequence[Writer]],
-        kept: Collection[Buffer],
-        is_aligned: bool,
-    ) -> None:
-        super().__init__(kept)
-        self._producer, self._writers, self._is_aligned = producer, writers, is_aligned
-        self._elements: dict[Buffer, Buffer] = {}
-
     def _variable(self, buffer: Buffer) -> Buffer:
         return self.builder.variable(Const(0, buffer.dtype.computed), buffer.name)
 
-    def _run_producer(self, position: Sequence[Operand], held: Mapping[Statement, Buffer]) -> None:
-        worker = _Producer(self, held)
-        worker.values.update(zip(self._producer.position, position, strict=True))
-        worker.block(self._producer.body)
+    def _run(
+        self, producer: Kernel, position: Sequence[Operand], held: Mapping[Statement, Buffer]
+    ) -> None:
+        worker = _Worker(self._kept)
+        worker.builder, worker._elements, worker._held = self.builder, self._elements, held
+        worker.added += held.values()
+        worker.values.update(zip(producer.position, position, strict=True))
+        worker.block(producer.body)
+
+
+class Sequencer(_Worker):
+    """Copies the consumer after its producers, whose workers pass on only their own elements."""
+
+    def __init__(self, producers: Mapping[Kernel, Writers], kept: Collection[Buffer]) -> None:
+        super().__init__(kept)
+        self._producers = producers
 
     def body(self, kernel: Kernel) -> None:
-        if self._is_aligned:
-            self._elements = {buffer: self._variable(buffer) for buffer in self._writers}
+        for producer, writers in self._producers.items():
+            self._elements.update((buffer, self._variable(buffer)) for buffer in writers)
             held = {
                 store: self._elements[buffer]
-                for buffer, writers in self._writers.items()
-                for writer in writers
+                for buffer, (writer,) in writers.items()
                 for store in writer.stores
             }
-            self._run_producer(self.operands(kernel.position), held)
+            self._run(producer, self.operands(kernel.position), held)
         super().body(kernel)
+
+
+class Inliner(_Worker):
+    """Copies the consumer, with the producer's worker for the element in place of each load."""
+
+    def __init__(self, producer: Kernel, writers: Writers, kept: Collection[Buffer]) -> None:
+        super().__init__(kept)
+        self._producer, self._writers = producer, writers
 
     def load(self, load: Load) -> Operand:
         if load.buffer not in self._writers:
             return super().load(load)
-        self.check_index(load)
-        if self._is_aligned:
-            return self.builder.load(self._elements[load.buffer])
+        self._check_index(load)
         element = self._variable(load.buffer)
         for writer in self._writers[load.buffer]:
             position, exists = self._worker_of(load, writer)
             with when(self.builder, exists):
-                self._run_producer(position, dict.fromkeys(writer.stores, element))
+                self._run(self._producer, position, dict.fromkeys(writer.stores, element))
         return self.builder.load(element)
 
     def _worker_of(self, load: Load, writer: Writer) -> tuple[list[Operand], Operand]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Dim
-from ovl_tf.ir.nodes import Kernel, Statement, Store
+from ovl_tf.ir.nodes import Buffer, Kernel, Statement, Store
 from ovl_tf.passes.accesses import Access, touch_each_once
 from ovl_tf.passes.affine import values_in
 
@@ -34,6 +34,9 @@ class Writer:
     stores: frozenset[Statement]
     index: tuple[Dim, ...]
     components: tuple[Component, ...]
+
+
+Writers = Mapping[Buffer, Sequence[Writer]]  # of each buffer that a producer passes on
 
 
 def writers_of(stores: Sequence[Access], kernel: Kernel) -> list[Writer]:

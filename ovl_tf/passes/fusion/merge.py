@@ -1,13 +1,14 @@
-"""Makes one program of a producer and a consumer, or says why not.
+"""Makes one program of some producers and a consumer, or says why not.
 
-If each of the consumer's workers reads only what the producer's worker at the same position wrote,
-the two bodies run one after the other. Otherwise each load is replaced by the producer's worker for
-that element, which is right only if the producer cannot fail and nobody else needs its outputs.
+If each worker reads only what the producers' workers at the same position wrote, the bodies run one
+after the other. Otherwise each load of a lone producer's output is replaced by its worker for that
+element, which is right only if the producer cannot fail and nobody else needs its outputs.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,8 +30,8 @@ from ovl_tf.ir.verify import verify
 from ovl_tf.passes.accesses import Access, accesses_of
 from ovl_tf.passes.bounds import check_bounds
 from ovl_tf.passes.dead_code import remove_dead_code
-from ovl_tf.passes.fusion.inline import Inliner
-from ovl_tf.passes.fusion.inverse import Apart, Writer, worker_of, writers_of
+from ovl_tf.passes.fusion.inline import Inliner, Sequencer
+from ovl_tf.passes.fusion.inverse import Apart, Writers, worker_of, writers_of
 from ovl_tf.passes.rewriter import Rewriter
 from ovl_tf.passes.simplify import with_signature_of
 from ovl_tf.passes.work import work_per_worker
@@ -38,6 +39,10 @@ from ovl_tf.passes.work import work_per_worker
 _MAX_STATEMENTS = 600
 _MAX_INPUTS = 48
 _MEMORY_COST = 24  # of writing an element and reading it back, in instructions
+
+TOO_LARGE = "the result would be too large"
+
+_Reads = Mapping[Buffer, Sequence[Access]]
 
 
 class Piece(NamedTuple):
@@ -48,51 +53,66 @@ class Piece(NamedTuple):
     outputs: tuple[Hashable, ...]
 
 
-def merge(producer: Piece, consumer: Piece, needed: Collection[Hashable], name: str) -> Piece:
-    """`needed` are the labels that anything else uses. Raises Apart."""
-    if any(len(piece.program.kernels) != 1 for piece in (producer, consumer)):
+def merge(pieces: Sequence[Piece], needed: Collection[Hashable], name: str) -> Piece:
+    """The pieces are in order, and `needed` are the labels that others use. Raises Apart."""
+    if any(len(piece.program.kernels) != 1 for piece in pieces):
         raise Apart("one of them has several kernels")
-    union = _Union(producer, consumer)
-    first, second = union.kernels
-    made, reads = accesses_of(first), accesses_of(second)
-    passed = [union.buffers[label] for label in producer.outputs if label in consumer.inputs]
-    writers = {b: writers_of(made[b], first) if made[b] else [] for b in passed if reads[b]}
-    kept = [label for label in (*producer.outputs, *consumer.outputs) if label in needed]
+    union = _Union(pieces)
+    kept = tuple(label for piece in pieces for label in piece.outputs if label in needed)
     outputs = tuple(union.buffers[label] for label in kept)
-    is_aligned = first.grid == second.grid and all(
-        [load.index] == [_at_position(writer, first, second) for writer in writers[buffer]]
-        for buffer in writers
-        for load in reads[buffer]
-    )
-    if not is_aligned:
-        if any(label in needed for label in producer.outputs):
-            raise Apart("the first one's result is needed elsewhere too, and their workers differ")
-        if any(
-            isinstance(s, Check) for s in walk(check_bounds(union.alone(first)).kernels[0].body)
-        ):
-            raise Apart("the first one has run-time checks, which must cover all of its elements")
-        _check_worth(first, writers, reads)
-    kernel = Inliner(first, writers, set(outputs), is_aligned).kernel(second)
+    kernel = _joined(union, set(outputs))
     if nesting_depth(kernel.body) > MAX_DEPTH // 2 or len(union.labels) > _MAX_INPUTS:
-        raise Apart("the result would be too large")
+        raise Apart(TOO_LARGE)
     program = replace(union.alone(replace(kernel, name=name)), name=name, outputs=outputs)
     program = remove_dead_code(check_bounds(program))  # an unused load may still have to fail
-    program = with_signature_of(union.signature, program)
     if sum(1 for _ in walk(program.kernels[0].body)) > _MAX_STATEMENTS:
-        raise Apart("the result would be too large")
-    return Piece(verify(program), union.labels, tuple(kept))
+        raise Apart(TOO_LARGE)
+    return Piece(verify(with_signature_of(union.signature, program)), union.labels, kept)
 
 
-def _at_position(writer: Writer, producer: Kernel, consumer: Kernel) -> tuple[Dim, ...]:
+def _joined(union: _Union, kept: set[Buffer]) -> Kernel:
+    *producers, consumer = union.kernels
+    # The loads by the kernels after the one in hand, as if the consumer's workers made them.
+    reads: dict[Buffer, list[Access]] = defaultdict(list, accesses_of(consumer))
+    passed: dict[Kernel, Writers] = {}
+    for producer, outputs in reversed(list(zip(producers, union.outputs, strict=False))):
+        made = accesses_of(producer)
+        writers = {b: writers_of(made[b], producer) if made[b] else [] for b in outputs if reads[b]}
+        if not _is_aligned(producer, consumer, writers, reads):
+            if len(producers) > 1:
+                raise Apart("their workers differ")
+            _check_movable(union.alone(producer), kept.intersection(outputs))
+            _check_worth(producer, writers, reads)
+            return Inliner(producer, writers, kept).kernel(consumer)
+        passed[producer] = writers
+        for buffer, accesses in made.items():
+            reads[buffer] += (
+                replace(a, index=_at_position(a.index, producer, consumer)) for a in accesses
+            )
+    return Sequencer(dict(reversed(passed.items())), kept).kernel(consumer)
+
+
+def _is_aligned(producer: Kernel, consumer: Kernel, writers: Writers, reads: _Reads) -> bool:
+    return producer.grid == consumer.grid and all(
+        [load.index] == [_at_position(writer.index, producer, consumer) for writer in own]
+        for buffer, own in writers.items()
+        for load in reads[buffer]
+    )
+
+
+def _at_position(index: Sequence[Dim], producer: Kernel, consumer: Kernel) -> tuple[Dim, ...]:
     same = dict(zip(producer.position, map(dims.of, consumer.position), strict=True))
-    return tuple(dims.substitute(form, same) for form in writer.index)
+    return tuple(dims.substitute(form, same) for form in index)
 
 
-def _check_worth(
-    producer: Kernel,
-    writers: Mapping[Buffer, Sequence[Writer]],
-    reads: Mapping[Buffer, Sequence[Access]],
-) -> None:
+def _check_movable(producer: Program, needed: Collection[Buffer]) -> None:
+    if needed:
+        raise Apart("the first one's result is needed elsewhere too, and their workers differ")
+    if any(isinstance(s, Check) for s in walk(check_bounds(producer).kernels[0].body)):
+        raise Apart("the first one has run-time checks, which must cover all of its elements")
+
+
+def _check_worth(producer: Kernel, writers: Writers, reads: _Reads) -> None:
     workers = max(dims.typical(dims.product(producer.grid)), 1)
     runs: dict[object, int] = {}
     for buffer, own in writers.items():
@@ -111,26 +131,28 @@ def _check_worth(
 
 
 class _Union:
-    """Both kernels, copied onto one set of buffers and sizes."""
+    """The pieces' kernels, copied onto one set of buffers and sizes."""
 
-    def __init__(self, producer: Piece, consumer: Piece) -> None:
+    def __init__(self, pieces: Sequence[Piece]) -> None:
         raw: dict[Hashable, Buffer] = {}
-        for piece in (producer, consumer):
+        made = {label for piece in pieces for label in piece.outputs}
+        for piece in pieces:
             for label, buffer in zip(piece.inputs, piece.program.inputs, strict=True):
-                if label not in raw and label not in producer.outputs:
+                if label not in raw and label not in made:
                     sizes = [size if isinstance(size, int) else None for size in buffer.shape]
                     raw[label] = replace(buffer, shape=dims.input_shape(len(raw), sizes))
         self.labels = tuple(raw)
         inputs = tuple(raw.values())
         requirements: list[Requirement] = []
-        renamings = [self._adopt(piece, raw, requirements) for piece in (producer, consumer)]
+        renamings = [self._adopt(piece, raw, requirements) for piece in pieces]
         pending = (r for r in requirements if not (r.relation == "==" and r.left == r.right))
         self.signature = Program("", inputs, (), (), tuple(dict.fromkeys(pending)))
 
         unify = Rewriter(equalities.solve(self.signature.requirements))
         self.buffers = {label: unify.define(buffer) for label, buffer in raw.items()}
+        self.outputs = [[self.buffers[label] for label in piece.outputs] for piece in pieces]
         self.kernels = []
-        for piece, renaming in zip((producer, consumer), renamings, strict=True):
+        for piece, renaming in zip(pieces, renamings, strict=True):
             copy = Rewriter({symbol: unify.shape((dim,))[0] for symbol, dim in renaming.items()})
             shared = (self.buffers[label] for label in (*piece.inputs, *piece.outputs))
             copy.buffers.update(zip(piece.program.buffers, shared, strict=True))
