@@ -27,13 +27,24 @@ KERNEL_FLAGS = (
 )
 # Interleaves independent chains, which in math functions are longer than a processor looks ahead.
 GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure")
-# Without these limits, GCC's time grows with the square of a function's length.
-_LONG_FUNCTION_LINES = 1000
-_GCC_LIMITS = (
-    "--param=sccvn-max-alias-queries-per-access=64",
-    "--param=dse-max-alias-queries-per-store=32",
-    "--param=ira-max-conflict-table-size=1",
-)
+# Without these limits, GCC's time grows with the square of a function's length. Each group applies
+# above its number of lines. The second turns off passes that mostly repeat ours.
+_GCC_LIMITS = {
+    1000: (
+        "--param=sccvn-max-alias-queries-per-access=64",
+        "--param=dse-max-alias-queries-per-store=32",
+        "--param=ira-max-conflict-table-size=1",
+    ),
+    2000: (
+        "--param=max-cselib-memory-locations=32",
+        "-fno-code-hoisting",
+        "-fno-dse",
+        "-fno-gcse",
+        "-fno-tree-dse",
+        "-fno-tree-pre",
+        "-fno-tree-pta",
+    ),
+}
 
 
 def build_unit(source: str, description: str) -> Path:
@@ -43,17 +54,23 @@ def build_unit(source: str, description: str) -> Path:
 
 def unit_artefact(source: str, description: str) -> cache.Artefact:
     flags = unit_flags()
-    is_long = any(part.count("\n") > _LONG_FUNCTION_LINES for part in source.split("\n\n"))
-    limits = _GCC_LIMITS if is_long and GCC_FLAGS[0] in flags else ()
-    library = shared_library("unit", source, description, [*flags, *limits])
+    library = shared_library("unit", source, description, _with_limits(flags, source))
     return _with_kernel_header(library, flags) if source.startswith(_KERNEL_INCLUDE) else library
 
 
 def unit_object(source: str, description: str, target: Sequence[str]) -> cache.Artefact:
     """An object file for `linked_library`. The flags in `target` say where it is to run."""
     flags = unit_flags(target)
-    built = shared_library("object", source, description, [*flags, OBJECT_FLAG])
+    built = shared_library(
+        "object", source, description, [*_with_limits(flags, source), OBJECT_FLAG]
+    )
     return _with_kernel_header(built, flags) if _KERNEL_INCLUDE in source else built
+
+
+def _with_limits(flags: Sequence[str], source: str) -> list[str]:
+    longest = max(function.count("\n") for function in source.split("\n\n"))
+    limits = (flag for lines, group in _GCC_LIMITS.items() if longest > lines for flag in group)
+    return [*flags, *(limits if GCC_FLAGS[0] in flags else ())]
 
 
 def _with_kernel_header(library: cache.Artefact, flags: Sequence[str]) -> cache.Artefact:
