@@ -107,7 +107,7 @@ def resize(x: Any, size: Any = None) -> Any:
     return _reshaped(x, _inferred(x.size, sizes, f"`size`={size} must divide the size of `x`", x))
 
 
-# The derived gradient would scatter, not knowing that an unravelled index never repeats.
+# Unlike the derived gradient, this stores at the worker's position, so what reads it can fuse.
 @ovl.gradient(reshape)
 @ovl.gradient(flatten)
 @ovl.gradient(expand_dims)

@@ -3,7 +3,15 @@
 import numpy as np
 import programs
 import pytest
-from differentiable import doubles, gated_scan, gradient_graph, graph_of, interpreted, segments
+from differentiable import (
+    assert_gradient_is_right,
+    doubles,
+    gated_scan,
+    gradient_graph,
+    graph_of,
+    interpreted,
+    segments,
+)
 from programs import integers, outputs
 from symbolic import unknown
 
@@ -67,6 +75,29 @@ def test_a_carried_value_has_one_tape_and_a_broadcast_is_reduced():
 )
 def test_only_indices_from_data_scatter(operator, arrays, expected):
     assert [name for p in gradient_programs(operator, *arrays) for name in scattered(p)] == expected
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
+@pytest.mark.parametrize("kind", ["once", "wrapped", "two_loads", "looped"])
+def test_only_a_true_reshape_has_a_plain_store_for_its_gradient(kind, wrap):
+    @ovl.operator
+    def flattened(x):
+        (rows, n), size = x.shape, x.size * (2 if kind == "wrapped" else 1)
+        (i,), total = ovl.position_in(size), ovl.variable(0, x.dtype)
+        for _ in ovl.arange(2) if kind == "looped" else [0]:
+            total += ovl.sin(x[i // n % rows, i % n])
+        return outputs(i, size, total * x[i // n, i % n] if kind == "two_loads" else total)
+
+    handle = flattened(wrap(doubles(3, 4)))
+    graph, arrays = graph_of(handle)
+    first = gradient_graph(graph, arrays, arrays)
+    (step,) = first.steps
+    assert any(s.accumulate for s in statements(step.program, Store)) == (kind != "once")
+    assert (
+        len(gradient_graph(first, arrays * 2, arrays).steps) == 1
+    )  # nothing looks for last stores
+    for order in (1, 2):
+        assert_gradient_is_right(handle, order)
 
 
 def test_check_gradient_names_the_worst_element():

@@ -63,8 +63,8 @@ def backward(graph: Graph, wanted: Flags, given: Flags, is_serial: bool = False)
             chain.shares.setdefault(source, []).append(Argument(len(wanted) + number))
     for number in reversed(range(len(graph.steps))):
         chain.reverse(number, tuple(source in active for source in graph.steps[number].inputs))
-    outputs_ = tuple(chain.total(Argument(number)) for number in range(len(wanted)))
-    return Graph(tuple(chain.steps), outputs_).pruned()
+    gradients = tuple(chain.total(Argument(number)) for number in range(len(wanted)))
+    return Graph(tuple(chain.steps), gradients).pruned()
 
 
 class _Chain:

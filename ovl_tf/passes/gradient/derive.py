@@ -23,10 +23,11 @@ from ovl_tf.ir.nodes import (
 )
 from ovl_tf.ir.types import int64
 from ovl_tf.ir.verify import verify
-from ovl_tf.passes.accesses import accesses_of
+from ovl_tf.passes.accesses import accesses_of, touch_each_once
 from ovl_tf.passes.affine import values_in
 from ovl_tf.passes.bounds import decide_ranges
 from ovl_tf.passes.dead_code import prune, remove_dead_code
+from ovl_tf.passes.flat_views import view_flat
 from ovl_tf.passes.gradient.activity import active_in
 from ovl_tf.passes.gradient.last_stores import Tickets, store_once_per_worker
 from ovl_tf.passes.gradient.reverse import ReverseSweep
@@ -61,6 +62,7 @@ class _Derivation:
         self._source = source
         self._program = program = remove_dead_code(decide_ranges(split_locals(simplify(source))))
         self._wanted = [b for b, is_wanted in zip(program.inputs, wanted, strict=True) if is_wanted]
+        self._one_to_one = _one_to_one(program)
         self._steps: list[Step] = []
         # Every buffer that a step may read, and where the graph has it.
         self._sources: dict[Buffer, Source] = {b: Argument(k) for k, b in enumerate(program.inputs)}
@@ -85,7 +87,9 @@ class _Derivation:
             axes = tuple(
                 k for k, n in enumerate(kernel.grid) if kernel.position[k] not in used and n != 1
             )
-            if is_serial or not (loads and axes and all(load.is_affine for load in loads)):
+            if buffer in self._one_to_one:
+                groups[()][buffer] = Target(gradient, is_read_once=True)
+            elif is_serial or not (loads and axes and all(load.is_affine for load in loads)):
                 groups[()][buffer] = Target(gradient)
             elif (
                 is_heavy and len({load.index for load in loads}) == 1 and used <= {*kernel.position}
@@ -104,11 +108,12 @@ class _Derivation:
         outputs = (
             self._sources[gradients[b]] if b in gradients else None for b in self._program.inputs
         )
-        return Graph(tuple(self._steps), tuple(outputs))
+        return Graph(tuple(self._steps), tuple(outputs)).pruned()
 
     def _with_single_stores(self, kernel: Kernel) -> Kernel:
-        kernel = store_once_per_worker(kernel, self._seeds)
-        tickets = Tickets(kernel, self._seeds)
+        outputs = self._seeds.keys() - self._one_to_one
+        kernel = store_once_per_worker(kernel, outputs)
+        tickets = Tickets(kernel, outputs)
         if not tickets.outputs:
             return kernel
         recorder, tables = tickets.record()
@@ -126,7 +131,7 @@ class _Derivation:
         kept = [axis for axis in range(len(kernel.grid)) if axis not in looped]
         position = tuple(Value(int64, kernel.position[axis].name) for axis in kept)
         copy.values.update(zip((kernel.position[axis] for axis in kept), position, strict=True))
-        sinks = Sinks(kernel, copy, targets, accesses_of(kernel))
+        sinks = Sinks(kernel, copy, targets)
         sweep = ReverseSweep(kernel, copy, active_in(kernel.body, targets), seeds, sinks)
         with (
             copy.builder.block() as body,
@@ -180,6 +185,18 @@ class _Derivation:
         program = _tidied(program)
         self._steps.append(Step(program, tuple(self._sources[b] for b in read), unpaired))
         self._sources.update((b, Result(len(self._steps) - 1, k)) for k, b in enumerate(outputs))
+
+
+def _one_to_one(program: Program) -> set[Buffer]:
+    """The buffers whose only access is not affine, yet repeats no element, as in a reshape."""
+    accesses = accesses_of(program.kernels[0])
+    lone = {buffer for buffer, own in accesses.items() if len(own) == 1 and not own[0].is_affine}
+    if not lone:
+        return lone
+    flat = view_flat(program)
+    viewed = accesses_of(flat.kernels[0])
+    pairs = zip(program.buffers, flat.buffers, strict=True)
+    return {buffer for buffer, view in pairs if buffer in lone and touch_each_once(viewed[view])}
 
 
 def _as_input(buffer: Buffer, number: int, requirements: list[Requirement]) -> Buffer:

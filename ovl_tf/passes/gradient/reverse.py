@@ -30,7 +30,14 @@ from ovl_tf.passes.dependence import reduction_of
 from ovl_tf.passes.gradient.checkpoints import visit_backwards
 from ovl_tf.passes.gradient.rules import Adjoint, is_differentiable, pull_back
 from ovl_tf.passes.gradient.sinks import Sinks, add_to
-from ovl_tf.passes.gradient.tapes import ForwardSweep, Tape, Tapes, loop_bounds, settled_loads
+from ovl_tf.passes.gradient.tapes import (
+    ForwardSweep,
+    Tape,
+    Tapes,
+    loop_bounds,
+    outer_locals,
+    settled_loads,
+)
 from ovl_tf.passes.rewriter import KernelRewriter
 from ovl_tf.passes.terms import Term, each_index, repeat
 
@@ -168,10 +175,9 @@ class ReverseSweep:
 
     def _is_any_order_right(self, loop: Loop) -> bool:
         """Whether all that carries an adjoint between passes is sums."""
-        statements = list(walk(loop.body))
-        own = {s.buffer for s in statements if isinstance(s, Allocate)}
-        for buffer in stored_buffers(loop.body).keys() - own:
-            if buffer.role is Role.LOCAL and buffer in self._active:
+        statements, changed = list(walk(loop.body)), stored_buffers(loop.body)
+        for buffer in outer_locals(loop):
+            if buffer in changed and buffer in self._active:
                 reduction = reduction_of(buffer, statements) if buffer.is_variable else None
                 if reduction is None or reduction.primitive is not p.ADD:
                     return False

@@ -1,20 +1,21 @@
 """Where the adjoints of loads from inputs go.
 
 Loads whose index depends only on counters gather their adjoints in one variable, which is added
-to the gradient once, outside the loops that the index does not depend on. Any other load scatters.
+to the gradient once, outside the loops that the index does not depend on. Any other load scatters,
+unless it is known to read each element once.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
 from ovl_tf.ir.nodes import TRUE, Buffer, Const, Kernel, Load, Operand, Statement, Value
-from ovl_tf.passes.accesses import Access
+from ovl_tf.passes.accesses import accesses_of
 from ovl_tf.passes.builder import Builder
 from ovl_tf.passes.rewriter import KernelRewriter
 from ovl_tf.passes.terms import all_in_range, emit_form, when
@@ -30,6 +31,7 @@ def add_to(builder: Builder, buffer: Buffer, index: tuple[Operand, ...], term: O
 class Target(NamedTuple):
     gradient: Buffer
     is_per_worker: bool = False  # it has the grid's shape, and is summed by another op
+    is_read_once: bool = False  # no element of the input is loaded twice, so nothing is summed
 
 
 _Element = tuple[Buffer, tuple[Dim, ...]]
@@ -37,11 +39,7 @@ _Element = tuple[Buffer, tuple[Dim, ...]]
 
 class Sinks:
     def __init__(
-        self,
-        kernel: Kernel,
-        copy: KernelRewriter,
-        targets: Mapping[Buffer, Target],
-        accesses: Mapping[Buffer, Sequence[Access]],
+        self, kernel: Kernel, copy: KernelRewriter, targets: Mapping[Buffer, Target]
     ) -> None:
         self._kernel, self._copy, self._builder = kernel, copy, copy.builder
         self._targets = targets
@@ -49,6 +47,7 @@ class Sinks:
         # By the innermost loop index that they depend on; with whether they are surely in range.
         self._scopes: dict[Value | None, dict[_Element, bool]] = defaultdict(dict)
         self._sums: dict[_Element, Buffer] = {}
+        accesses = accesses_of(kernel)
         for access in (a for buffer in targets for a in accesses[buffer] if a.is_affine):
             loops = [c for c in access.counters if c not in kernel.position]
             anchor = next((c for c in reversed(loops) if c in access.values), None)
@@ -66,7 +65,7 @@ class Sinks:
         yield
         for element, is_in_range in self._scopes[anchor].items():
             (buffer, forms), total = element, builder.load(self._sums[element])
-            gradient, is_per_worker = self._targets[buffer]
+            gradient, is_per_worker, _ = self._targets[buffer]
             if is_per_worker:
                 builder.store(gradient, self._copy.operands(self._kernel.position), total)
                 continue
@@ -78,5 +77,6 @@ class Sinks:
         if load in self._elements:
             add_to(self._builder, self._sums[self._elements[load]], (), adjoint)
         else:
-            gradient, index = self._targets[load.buffer].gradient, self._copy.operands(load.index)
-            self._builder.store(gradient, index, adjoint, load.location, accumulate=True)
+            gradient, _, is_read_once = self._targets[load.buffer]
+            index = self._copy.operands(load.index)
+            self._builder.store(gradient, index, adjoint, load.location, not is_read_once)

@@ -89,7 +89,7 @@ def settled_loads(body: Block) -> set[Load]:
 
 
 def outer_locals(loop: Loop) -> list[Buffer]:
-    """The local buffers from outside the loop that it reads."""
+    """The local buffers from outside the loop that it reads or writes."""
     statements = list(walk(loop.body))
     own = {s.buffer for s in statements if isinstance(s, Allocate)}
     used = (s.buffer for s in statements if isinstance(s, (Load, Store)))
