@@ -8,6 +8,7 @@ from symbolic import unknown
 import ovl_tf as ovl
 from ovl_tf import stdops
 from ovl_tf.ir.nodes import Compute, Store, walk
+from ovl_tf.passes.fusion import fuse, merge
 
 
 def composed_lstm(concat, c):
@@ -172,3 +173,33 @@ def test_long_chains_fuse_in_pieces():
     for _ in range(150):
         handle = stdops.cos(handle)
     assert_fuses_into(handle, 3, "too large")
+
+
+def test_fusing_a_chain_copies_each_statement_a_few_times(monkeypatch):
+    copied = []
+
+    def counted(pieces, *others):
+        copied.extend(s for piece in pieces for s in statements(piece.program, Compute))
+        return merge.merge(pieces, *others)
+
+    monkeypatch.setattr(fuse, "merge", counted)
+    expected = handle = doubles(11)
+    for _ in range(64):
+        handle, expected = stdops.cos(handle), np.cos(expected)
+    graph, arrays = graph_of(handle)
+    assert len(graph.steps) == 1 and len(copied) < 2 * 64
+    np.testing.assert_allclose(interpreted(graph, arrays)[0], expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
+@pytest.mark.parametrize("place", range(7))
+def test_a_step_that_reads_elsewhere_anywhere_in_a_run(wrap, place):
+    expected = doubles(5)
+    handle = stdops.sin(wrap(expected))
+    expected = np.sin(expected)
+    for step in range(7):
+        if step == place:
+            handle, expected = add_reversed(handle, handle), expected + expected[::-1]
+        handle, expected = stdops.cos(handle) * handle, np.cos(expected) * expected
+    (found,) = interpreted(*graph_of(handle))
+    np.testing.assert_allclose(found, expected, 1e-12)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ def merge(pieces: Sequence[Piece], needed: Collection[Hashable], name: str) -> P
     """The pieces are in order, and `needed` are the labels that others use. Raises Apart."""
     if any(len(piece.program.kernels) != 1 for piece in pieces):
         raise Apart("one of them has several kernels")
+    _check_size(piece.program for piece in pieces)
     union = _Union(pieces)
     kept = tuple(label for piece in pieces for label in piece.outputs if label in needed)
     outputs = tuple(union.buffers[label] for label in kept)
@@ -65,9 +66,13 @@ def merge(pieces: Sequence[Piece], needed: Collection[Hashable], name: str) -> P
         raise Apart(TOO_LARGE)
     program = replace(union.alone(replace(kernel, name=name)), name=name, outputs=outputs)
     program = remove_dead_code(check_bounds(program))  # an unused load may still have to fail
-    if sum(1 for _ in walk(program.kernels[0].body)) > _MAX_STATEMENTS:
-        raise Apart(TOO_LARGE)
+    _check_size([program])
     return Piece(verify(with_signature_of(union.signature, program)), union.labels, kept)
+
+
+def _check_size(programs: Iterable[Program]) -> None:
+    if sum(1 for program in programs for _ in walk(program.kernels[0].body)) > _MAX_STATEMENTS:
+        raise Apart(TOO_LARGE)
 
 
 def _joined(union: _Union, kept: set[Buffer]) -> Kernel:
