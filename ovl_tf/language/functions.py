@@ -18,7 +18,7 @@ from ovl_tf.language.scalars import Scalar, as_dtype, operate
 from ovl_tf.language.sizes import as_dim, is_size, size_of
 from ovl_tf.language.typing_rules import (
     Kind,
-    Traced,
+    TracedTerm,
     adapt,
     as_term,
     common_type,
@@ -50,11 +50,11 @@ def _trivial_on_integers(
 
     def function(x: Any) -> Scalar:
         term = as_term(x)
-        if not isinstance(term, Traced):
+        if not isinstance(term, TracedTerm):
             return operate(primitive, term)
         if is_fractional(term):
             return operate(primitive, Scalar(term))
-        return Scalar(term if answer is None else Traced(answer, bool_))
+        return Scalar(term if answer is None else TracedTerm(answer, bool_))
 
     return _publish(function, primitive, doc)  # type: ignore[no-any-return]
 
@@ -106,7 +106,7 @@ isfinite = _trivial_on_integers(p.ISFINITE, "Whether `x` is neither NaN nor infi
 
 
 def _logical(primitive: Primitive, *values: Any) -> Scalar:
-    return Scalar(Traced(compute(primitive, *map(truth, values)), bool_))
+    return Scalar(TracedTerm(compute(primitive, *map(truth, values)), bool_))
 
 
 def logical_and(a: Any, b: Any) -> Scalar:
@@ -129,20 +129,20 @@ def where(condition: Any, a: Any, b: Any) -> Scalar:
     test, arms = truth(condition), [as_term(a), as_term(b)]
     dtype, kind = common_type(p.WHERE, arms)
     operands = [adapt(arm, dtype, widen=kind is Kind.INDEX) for arm in arms]
-    return Scalar(Traced(compute(p.WHERE, test, *operands), dtype, kind))
+    return Scalar(TracedTerm(compute(p.WHERE, test, *operands), dtype, kind))
 
 
 def cast(value: Any, dtype: Any) -> Scalar:
     """`value` as `dtype`. Floats become integers by truncating and saturating; NaN gives 0."""
     term, target = as_term(value), as_dtype(dtype)
     operand: Operand
-    if isinstance(term, Traced):
+    if isinstance(term, TracedTerm):
         operand = convert(term.operand, target.computed)
     else:
         operand = Const(term, target.computed)
     if target in p.ROUND_TO:
         operand = compute(p.ROUND_TO[target], operand)
-    return Scalar(Traced(operand, target))
+    return Scalar(TracedTerm(operand, target))
 
 
 def _limit(dtype: Any, of_floats: str, end_of_integers: int) -> Any:

@@ -19,7 +19,16 @@ from ovl_tf.language.shapes import HasTensorType, TensorType
 class Application:
     """A program with the things it was applied to."""
 
-    __slots__ = ("inputs", "is_eager", "output_shapes", "paired", "program", "results", "tapes")
+    __slots__ = (
+        "inputs",
+        "is_eager",
+        "output_shapes",
+        "paired",
+        "program",
+        "results",
+        "tapes",
+        "unwatched",
+    )
 
     def __init__(
         self,
@@ -27,7 +36,7 @@ class Application:
         inputs: Sequence[Input | Output],
         is_eager: bool,
         paired: Callable[[], Paired | None],
-        tapes: object | None,
+        tapes: object | None = None,
     ) -> None:
         self.program: Program = specialisation.traced.program
         self.results = specialisation.traced.results
@@ -36,6 +45,8 @@ class Application:
         self.is_eager = is_eager
         self.paired = paired
         self.tapes = tapes  # from Framework.mark_tapes
+        # If it was applied under a tape: the tensors behind it that a tape may yet come to watch.
+        self.unwatched: Sequence[Input] | None = None
 
 
 def _infix(name: str, reflected: bool = False) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from ovl_tf.ir.nodes import Const
 from ovl_tf.ir.types import float64, int64
 from ovl_tf.language.frames import here
 from ovl_tf.language.trace import active
-from ovl_tf.language.typing_rules import Kind, Term, Traced
+from ovl_tf.language.typing_rules import Kind, Term, TracedTerm
 
 
 def _closed(method: str, base: type) -> Callable[..., Any]:
@@ -69,7 +69,9 @@ class KnownSize(int):
 
     def _as_term(self) -> Term:
         number = int(self)
-        return Traced(Const(number, int64), int64, Kind.SIZE) if abs(number) < 1 << 63 else number
+        return (
+            TracedTerm(Const(number, int64), int64, Kind.SIZE) if abs(number) < 1 << 63 else number
+        )
 
     __lshift__, __rshift__ = _closed("__lshift__", int), _closed("__rshift__", int)
 
@@ -84,10 +86,10 @@ class KnownQuotient(float):
         return whole_number(self)
 
     def _as_term(self) -> Term:
-        return Traced(Const(float(self), float64), float64, Kind.WEAK, self._as_size)
+        return TracedTerm(Const(float(self), float64), float64, Kind.WEAK, self._as_size)
 
-    def _as_size(self) -> Traced:
-        return Traced(Const(whole_number(self), int64), int64, Kind.SIZE)
+    def _as_size(self) -> TracedTerm:
+        return TracedTerm(Const(whole_number(self), int64), int64, Kind.SIZE)
 
 
 _close_arithmetic(KnownSize)

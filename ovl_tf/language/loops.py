@@ -44,7 +44,7 @@ from ovl_tf.language.bytecode import flow_of
 from ovl_tf.language.frames import here
 from ovl_tf.language.scalars import Scalar
 from ovl_tf.language.trace import Scope, Trace, check_depth, current
-from ovl_tf.language.typing_rules import Kind, Traced, adapt, as_term, compute, truth
+from ovl_tf.language.typing_rules import Kind, TracedTerm, adapt, as_term, compute, truth
 
 _ZERO, _ONE = Const(0, int64), Const(1, int64)
 # What these give depends on how many items came before.
@@ -156,7 +156,7 @@ class _Range:
         index = scope.index if step == _ONE else compute(p.MULTIPLY, scope.index, step)
         index = index if start == _ZERO else compute(p.ADD, start, index)
         try:
-            yield Scalar(Traced(index, int64, Kind.INDEX))
+            yield Scalar(TracedTerm(index, int64, Kind.INDEX))
         except GeneratorExit:
             trace.mistake = trace.mistake or OperatorSyntaxError(
                 "Python's `break` or `return` cannot leave an `arange` loop. Call `ovl.break_()`, "

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
+import numpy as np
+
 from ovl_tf.errors import OperatorError, OperatorTypeError, OperatorValueError
 from ovl_tf.language import hooks
 from ovl_tf.language.fingerprint import fingerprint
@@ -18,6 +20,9 @@ from ovl_tf.language.parameters import Parameters
 from ovl_tf.language.recent import Recent
 from ovl_tf.language.settling import Family
 from ovl_tf.language.tracing import Subject, definition_of
+
+# Tensors that are looked at again, in case a tape starts to watch one after its use.
+_MAX_UNWATCHED = 32
 
 _families: Recent[Hashable, Family] = Recent(1024)
 
@@ -94,7 +99,11 @@ class OperatorFunction:
                 subject, shapes, is_eager, lambda: mark is not None and mark == fingerprint(source)
             )
         pairing = Pairing(self, constants, specialisation, shapes, is_eager)
-        return Application(specialisation, inputs, is_eager, pairing, _mark_tapes(inputs))
+        application = Application(specialisation, inputs, is_eager, pairing)
+        framework = hooks.framework()
+        if framework is not None and framework.is_recording():
+            _mark_tapes(application, framework)
+        return application
 
     def _fingerprint_parts(self) -> tuple[Any, ...]:
         return self.function, self.name, self.is_gradient, self.gradient
@@ -107,13 +116,18 @@ def _take(value: Any, name: str, beside: Sequence[Any]) -> Input | Output:
     return value._only_output() if isinstance(value, Lazy) else read_input(value, name, beside)
 
 
-def _mark_tapes(inputs: Sequence[Input | Output]) -> object | None:
-    framework = hooks.framework()
-    if framework is None or not framework.is_recording():
-        return None
-    upstream = applications_behind(inputs, stop=lambda application: application.tapes is not None)
-    items = [*inputs, *(item for a in upstream if a.tapes is None for item in a.inputs)]
-    return framework.mark_tapes([item for item in items if isinstance(item, Input)])
+def _mark_tapes(application: Application, framework: hooks.Framework) -> None:
+    """Notes the tapes that watch what it comes from, without walking a chain again at each link."""
+    upstream = applications_behind(application.inputs, lambda other: other.unwatched is not None)
+    tensors = {
+        id(item.value): item
+        for other in (*upstream, application)
+        for item in (other.inputs if other.unwatched is None else other.unwatched)
+        if isinstance(item, Input) and not isinstance(item.value, np.ndarray)
+    }
+    items = list(tensors.values())
+    application.tapes = framework.mark_tapes(items)
+    application.unwatched = items[:_MAX_UNWATCHED] if application.tapes is None else ()
 
 
 @overload

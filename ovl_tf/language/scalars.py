@@ -15,7 +15,7 @@ from ovl_tf.language.trace import current
 from ovl_tf.language.typing_rules import (
     Kind,
     Term,
-    Traced,
+    TracedTerm,
     adapt,
     as_term,
     common_type,
@@ -37,7 +37,9 @@ def operate(primitive: Primitive, *values: Any) -> Scalar:
     if dtype.is_integer:
         _check_integer_domain(primitive, arguments[-1])
     result = compute(primitive, *arguments)
-    return Scalar(Traced(result, bool_) if primitive.gives_bool else Traced(result, dtype, kind))
+    return Scalar(
+        TracedTerm(result, bool_) if primitive.gives_bool else TracedTerm(result, dtype, kind)
+    )
 
 
 def _check_integer_domain(primitive: Primitive, right: Operand) -> None:
@@ -147,7 +149,7 @@ class Scalar(Arithmetic):
 
     __slots__ = ("_traced",)
 
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: TracedTerm) -> None:
         self._traced = traced
 
     @property
@@ -180,7 +182,7 @@ class Variable(Arithmetic):
         trace, result = current(), Value(self._buffer.dtype)
         trace.use(self._buffer)
         trace.emit(Load(result, self._buffer, ()))
-        return Traced(result, self.dtype, self._kind)
+        return TracedTerm(result, self.dtype, self._kind)
 
     def __ilshift__(self, value: Any) -> Variable:  # type: ignore[misc]
         operand = adapt(as_term(value), self.dtype, widen=self._kind is Kind.INDEX)
@@ -214,7 +216,7 @@ def variable(initial: Any, dtype: Any = None) -> Variable:
     term = as_term(initial)
     if dtype is not None:
         dtype, kind = as_dtype(dtype), Kind.TYPED
-    elif isinstance(term, Traced):
+    elif isinstance(term, TracedTerm):
         dtype, kind = term.dtype, Kind.INDEX if term.kind in (Kind.INDEX, Kind.SIZE) else Kind.TYPED
     else:
         raise OperatorTypeError(

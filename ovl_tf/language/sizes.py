@@ -24,7 +24,7 @@ from ovl_tf.language.frames import here
 from ovl_tf.language.known_sizes import KnownSize, as_truth, not_whole, whole_number
 from ovl_tf.language.scalars import Arithmetic, operate
 from ovl_tf.language.trace import Shapes, active, current, decide_statically
-from ovl_tf.language.typing_rules import Kind, Term, Traced, compute, real_size
+from ovl_tf.language.typing_rules import Kind, Term, TracedTerm, compute, real_size
 
 _EQUAL_SIZES = "two sizes must be equal"
 _PYTHON: dict[Primitive, Callable[..., Any]] = {
@@ -119,7 +119,7 @@ class UnknownSize(_Symbolic):
         return set(dims.symbols(self.dim))
 
     def _as_term(self) -> Term:
-        return Traced(self.dim, int64, Kind.SIZE)
+        return TracedTerm(self.dim, int64, Kind.SIZE)
 
     def __lshift__(self, bits: Any) -> Any:
         return self * (1 << bits)
@@ -156,10 +156,10 @@ class UnknownReal(_Symbolic):
             return False
 
     def _as_term(self) -> Term:
-        return Traced(self.operand, float64, Kind.WEAK, self._as_size)
+        return TracedTerm(self.operand, float64, Kind.WEAK, self._as_size)
 
-    def _as_size(self) -> Traced:
-        return Traced(dim_operand(as_dim(self)), int64, Kind.SIZE)
+    def _as_size(self) -> TracedTerm:
+        return TracedTerm(dim_operand(as_dim(self)), int64, Kind.SIZE)
 
 
 class SizeTest(Arithmetic):
@@ -185,7 +185,7 @@ class SizeTest(Arithmetic):
         result: Operand = Const(True, bool_)
         for pair in self._pairs:
             result = compute(p.AND, result, compute(self._primitive, *map(dim_operand, pair)))
-        return Traced(compute(p.INVERT, result) if self._negated else result, bool_)
+        return TracedTerm(compute(p.INVERT, result) if self._negated else result, bool_)
 
 
 def size_of(dim: Dim) -> Any:

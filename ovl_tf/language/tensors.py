@@ -16,7 +16,7 @@ from ovl_tf.language.scalars import Arithmetic, Scalar, as_dtype
 from ovl_tf.language.shapes import HasTensorType, TensorType, as_dims
 from ovl_tf.language.sizes import UnknownReal, UnknownSize, as_dim, size_of
 from ovl_tf.language.trace import current
-from ovl_tf.language.typing_rules import Kind, Term, Traced, adapt, as_term, is_fractional
+from ovl_tf.language.typing_rules import Kind, Term, TracedTerm, adapt, as_term, is_fractional
 
 
 class Position(Arithmetic, HasTensorType):
@@ -25,7 +25,7 @@ class Position(Arithmetic, HasTensorType):
     __slots__ = ("_components",)
 
     def __init__(self, values: tuple[Value, ...]) -> None:
-        self._components = tuple(Scalar(Traced(value, int64, Kind.INDEX)) for value in values)
+        self._components = tuple(Scalar(TracedTerm(value, int64, Kind.INDEX)) for value in values)
 
     @property
     def tensor_type(self) -> TensorType:
@@ -78,7 +78,7 @@ class Tensor(Arithmetic, HasTensorType):
             )
         result = Value(self.dtype.computed)
         current().emit(Load(result, self._buffer, self._index(index), here()))
-        return Scalar(Traced(result, self.dtype))
+        return Scalar(TracedTerm(result, self.dtype))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self._store(index, value, accumulate=False)

@@ -29,11 +29,11 @@ class Kind(enum.Enum):
     WEAK = enum.auto()  # like a Python number: made only of constants and bools
 
 
-class Traced(NamedTuple):
+class TracedTerm(NamedTuple):
     operand: Operand
     dtype: DType  # a half type here is float32 in the operand
     kind: Kind = Kind.TYPED
-    whole: Callable[[], Traced] | None = None  # for a quotient of sizes: the same as a size
+    whole: Callable[[], TracedTerm] | None = None  # for a quotient of sizes: the same as a size
 
     @property
     def is_adaptable(self) -> bool:
@@ -41,7 +41,7 @@ class Traced(NamedTuple):
 
 
 Number: TypeAlias = bool | int | float
-Term: TypeAlias = Traced | Number
+Term: TypeAlias = TracedTerm | Number
 
 
 def as_term(value: Any) -> Term:
@@ -49,7 +49,7 @@ def as_term(value: Any) -> Term:
     read = getattr(type(value), "_as_term", None)
     if read is not None:
         term: Term = read(value)
-        if isinstance(term, Traced):
+        if isinstance(term, TracedTerm):
             current().use(term.operand)
         return term
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -101,16 +101,16 @@ def real_size(size: Poly, compute_real: Callable[..., Value]) -> Operand:
 
 def truth(value: Any) -> Operand:
     term = as_term(value)
-    return convert(term.operand, bool_) if isinstance(term, Traced) else Const(term, bool_)
+    return convert(term.operand, bool_) if isinstance(term, TracedTerm) else Const(term, bool_)
 
 
 def is_fractional(term: Term) -> bool:
-    return term.dtype.is_float if isinstance(term, Traced) else isinstance(term, float)
+    return term.dtype.is_float if isinstance(term, TracedTerm) else isinstance(term, float)
 
 
 def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kind]:
     """The dtype in which `primitive` works on these terms."""
-    traced = [term for term in terms if isinstance(term, Traced)]
+    traced = [term for term in terms if isinstance(term, TracedTerm)]
     firm = [term for term in traced if not term.is_adaptable]
     sized = any(term.kind is Kind.SIZE or term.whole for term in traced)
     if firm:
@@ -125,7 +125,7 @@ def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kin
                 here(),
             )
         return firm[0].dtype, Kind.TYPED
-    bools = (t.dtype is bool_ if isinstance(t, Traced) else isinstance(t, bool) for t in terms)
+    bools = (t.dtype is bool_ if isinstance(t, TracedTerm) else isinstance(t, bool) for t in terms)
     if primitive.allows(bool_) and all(bools):
         return bool_, Kind.TYPED
     divides = primitive is primitives.DIVIDE
@@ -136,7 +136,7 @@ def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kin
 
 def adapt(term: Term, dtype: DType, *, widen: bool = False) -> Operand:
     """The term as `dtype`, if the rules allow. With `widen`, any integer may become an index."""
-    if not isinstance(term, Traced):
+    if not isinstance(term, TracedTerm):
         return _constant(term, dtype)
     if term.whole is not None and dtype.is_integer:
         term = term.whole()
@@ -175,5 +175,5 @@ def _constant(number: Number, dtype: DType) -> Const:
     return Const(int(number), dtype)
 
 
-def _describe(term: Traced) -> str:
+def _describe(term: TracedTerm) -> str:
     return "an index value (int64)" if term.kind is Kind.INDEX else str(term.dtype)

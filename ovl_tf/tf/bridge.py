@@ -95,7 +95,12 @@ def tensor_of(item: Input) -> Any:
                 here(),
             )
         return tf.convert_to_tensor(value.astype(item.dtype.dtype, copy=False))
-    if item.variable is None or not item.dtype.is_float or not private.is_recording():
+    if item.variable is None or not item.dtype.is_float:
+        return value
+    if item.is_eager and tf.inside_function():
+        # The function would hold only a constant, and so have no gradient for the variable.
+        return tf.grad_pass_through(lambda _: tf.identity(value))(item.variable.read_value())
+    if not private.is_recording():
         return value
     # A tape opened since the variable was read has not seen the read.
     private.variable_accessed(item.variable)
