@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -94,17 +93,14 @@ class CpuCall : Call {
     }
   }
 
-  bool MakeOutput(int output, const int64_t* shape, int64_t* bytes) {
-    outputs_[output].shape.assign(shape, shape + op_.outputs[output].rank);
-    return Fits(output, shape, bytes) &&
-           FindDense(Result(output), shape, *bytes, &outputs_[output].data);
-  }
-
   static bool AllocateOutput(void* context, int32_t output, const int64_t* shape, void** data) {
     CpuCall& call = *static_cast<CpuCall*>(context);
     int64_t bytes;
-    if (!call.MakeOutput(output, shape, &bytes)) return false;
-    *data = call.outputs_[output].data;
+    if (!call.Fits(output, shape, &bytes) ||
+        !call.FindDense(call.Result(output), shape, bytes, data)) {
+      return false;
+    }
+    call.outputs_[output] = {*data, {shape, shape + call.op_.outputs[output].rank}};
     return true;
   }
 

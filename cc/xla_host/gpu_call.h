@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <map>
-#include <string>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -72,12 +71,8 @@ class GpuCall : Call {
     Succeeded(call.api_, call.api_.XLA_FFI_DeviceMemory_Free(&block));
   }
 
-  static void RunTasks(void*, int64_t tasks, void (*body)(void*, int64_t), void* closure) {
-    for (int64_t task = 0; task < tasks; ++task) body(closure, task);
-  }
-
-  OvlHost host_ = {this,     AllocateOutput, nullptr, Allocate, Release,
-                   RunTasks, 1,              nullptr, false,    nullptr};
+  OvlHost host_ = {this,    AllocateOutput, nullptr, Allocate, Release,
+                   nullptr, 1,              nullptr, false,    nullptr};
   std::map<void*, Block> scratch_;  // by the address that the unit was given
 };
 

@@ -87,7 +87,7 @@ def test_scalars_of_every_dtype():
         assert_array_equal(output.numpy(), given, strict=True)
 
 
-def test_aliases_scratch_and_empty_tensors_in_a_trace_made_outside(call_probe):
+def test_copied_outputs_scratch_and_empty_tensors_in_a_trace_made_outside(call_probe):
     traced = tf.function(call_probe, autograph=False).get_concrete_function(
         tf.TensorSpec([None, 3]), tf.TensorSpec([3], tf.int64)
     )
@@ -227,7 +227,7 @@ def test_sizes_that_depend_on_data():
         assert total == (expected + 1).sum()
 
 
-def test_an_alias_of_a_size_that_depends_on_data(call_probe):
+def test_a_reshaped_copy_of_a_size_that_depends_on_data(call_probe):
     function = compiled(lambda x, mask, order: call_probe(tf.boolean_mask(x, mask), order)[1])
     mask = np.bool_([0, 1, 1, 0, 1])
     assert_array_equal(function(values(), mask, command()), values()[mask].ravel())
