@@ -13,9 +13,7 @@ import ovl_tf as ovl
 
 @dataclass
 class GpuCase(Case):
-    variants: (
-        frozenset  # these are launched, on a chip that the grid fills or on one that it does not
-    )
+    variants: frozenset  # each is launched, on a chip that the grid fills or on a larger one
 
 
 def whole(*shape, dtype=np.float32):

@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+UNITS = 19  # layers in many tests have this many, so that they share their builds
 MASK = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0]], bool)
 
 

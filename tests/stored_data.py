@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from differentiable import graph_of
 
 import ovl_tf as ovl
 from ovl_tf.ir.graph import Argument
@@ -12,10 +13,9 @@ from ovl_tf.ir.stored import documents, envelope
 from ovl_tf.ir.stored.documents import Variant
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.wiring import Spec
-from ovl_tf.language.handles import Arguments, outputs_of, to_graph
+from ovl_tf.language.handles import outputs_of, to_graph
 from ovl_tf.language.pairing import Placeholder, graph_source
 from ovl_tf.passes.cells import cell_gradient, form_of
-from ovl_tf.passes.fusion.fuse import fuse
 
 NAME = "OvlSample_" + "0" * 16
 
@@ -33,9 +33,7 @@ def stored(graph, arrays):
 
 def stored_handles(outs, opt_level=3):
     """With the arrays that they were applied to."""
-    arguments = Arguments()
-    graph = fuse(to_graph(outputs_of(outs), arguments)[0], opt_level).graph
-    arrays = [np.array(item.value) for item in arguments.inputs]
+    graph, arrays = graph_of(outs, opt_level)
     return stored(graph, arrays), arrays
 
 

@@ -1,28 +1,17 @@
-import importlib.util
 import itertools
 import math
 import re
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-
-def load(name):
-    path = Path(__file__).resolve().parents[1] / "examples" / f"{name}.py"
-    spec = importlib.util.spec_from_file_location(name, path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-language_model = load("language_model")
+from examples import custom_cell, first_operator, language_model, tree_lstm
 
 
 def test_the_first_operator(capsys):
-    load("first_operator").main()
+    first_operator.main()
     output = capsys.readouterr().out
     assert "= [-1.5  0.   0.   0.   1.5]" in output
     assert "values and gradients match" in output
@@ -48,12 +37,12 @@ def test_the_comparison_starts_from_the_same_weights_and_batches(capsys):
 
 
 def test_the_custom_cell_learns(capsys):
-    load("custom_cell").main(epochs=2)
+    custom_cell.main(epochs=2)
     assert float(re.search(r"Error on new sequences: (\S+)", capsys.readouterr().out)[1]) < 0.05
 
 
 def test_the_tree_lstm_learns_to_evaluate_deeper_trees(capsys):
-    load("tree_lstm").main(["--quick"])
+    tree_lstm.main(["--quick"])
     untrained, *_, trained = map(float, re.findall(r"([\d.]+)% of", capsys.readouterr().out))
     assert untrained < 25 and trained > 55
 

@@ -2,11 +2,11 @@
 
 import ast
 import importlib.util
-import subprocess
-import sys
+import re
 from pathlib import Path
 
 import pytest
+from processes import run_python
 
 PACKAGE = Path(__file__).resolve().parents[1] / "ovl_tf"
 # The top package, "", comes before stdops, which are written with its names.
@@ -64,9 +64,14 @@ def test_every_spelling_of_an_import_is_seen(source):
     assert list(forbidden(source, "language", "ovl_tf.language"))
 
 
-def test_tensorflow_is_imported_on_first_use():
-    script = (
-        "import sys, ovl_tf as ovl; ovl.check_gradient(ovl.stdops.neg, [1.0]);"
-        "assert not {'tensorflow', 'keras'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_the_cpu_needs_no_tensorflow_no_cuda_module_and_no_ml_dtypes():
+    code = """if True:
+        import sys
+        sys.modules["ml_dtypes"] = None
+        import numpy as np, ovl_tf as ovl
+        x = np.float16([[0, 9, 0, 0]])
+        assert ovl.evaluate(ovl.stdops.lstm(x, x[:, :1], forget_bias=ovl.epsilon(ovl.float16)))
+        ovl.check_gradient(ovl.stdops.neg, [1.0])
+        print(*sys.modules)
+    """
+    assert re.findall(r"\S*(?:\btensorflow|keras|cuda|gpu)\S*", run_python(code)) == []

@@ -1,8 +1,6 @@
 """What the launcher asks of the driver."""
 
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +14,7 @@ from gpu_programs import (
     lookup_sums,
     reversed_through_local,
     scattered,
+    segment_sums,
     shifted_sum,
     whole,
 )
@@ -65,6 +64,7 @@ SAMPLES = [
     *(symbolic(op, floats(2, 2)) for op in (centred, column_sums, reversed_through_local)),
     symbolic(shifted_sum, X, X),
     symbolic(scattered, IDS, X),
+    symbolic(segment_sums, IDS, X),
     symbolic(lookup_sums, IDS[None], X),
 ]
 
@@ -224,6 +224,14 @@ def test_grids_on_an_h100(gpu, operator, shape, expected):
     assert [(v, *grid) for v, grid in zip(variants(log), grids, strict=True)] == expected
 
 
+def test_a_loop_whose_count_depends_on_data_is_taken_to_have_64_passes(gpu):
+    handle = symbolic(segment_sums, np.int32([0, 1, 100]), X)
+    assert re.search(r"wants_groups\(64, 1,", emit_cuda_unit(program_of(handle), 3).source)
+    gpu.run(handle)
+    (launch,) = launches(log := gpu.take_log())
+    assert (variants(log), launch["blocks"], launch["width"]) == (["groups"], 2, 32)
+
+
 def test_a_misaligned_tensor_gets_no_wide_access(gpu):
     gpu.reset(ALWAYS_FULL, misalignment=4)
     assert_array_equal(gpu.run(symbolic(doubled, X))[0], 2 * X)
@@ -288,19 +296,7 @@ def test_a_machine_without_a_gpu(installed, monkeypatch, reason):
         ovl.evaluate(doubled(X), "cuda")
 
 
-def test_the_cpu_needs_no_cuda_module_and_no_ml_dtypes():
-    code = """if True:
-        import sys
-        sys.modules["ml_dtypes"] = None
-        import numpy as np, ovl_tf as ovl
-        x = np.float16([[0, 9, 0, 0]])
-        assert ovl.evaluate(ovl.stdops.lstm(x, x[:, :1], forget_bias=ovl.epsilon(ovl.float16)))
-        assert not [name for name in sys.modules if "cuda" in name or "gpu" in name]
-    """
-    subprocess.run([sys.executable, "-c", code], cwd=stand_in.HERE.parents[1], check=True)
-
-
-def test_explain():
+def test_explain_shows_the_plan_and_the_source():
     text = ovl.explain(centred(whole(6, 128)))
     assert "on a GPU, a warp or block shares the loop over `j`" in text
     assert "ovl::reduce_group(" in text.partition("--- CUDA ---")[2]

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 from gpu_programs import doubled
-from runtime import probe
+from processes import run_python
 from tensorflow.python.framework import kernels
 
 import ovl_tf as ovl
@@ -19,5 +19,5 @@ def test_the_gpu_kernel_is_registered_with_the_priority_of_the_cpu_kernel():
 
 def test_they_use_the_stream_and_the_memory_of_tensorflow():
     code = "from cuda.op_kernel_scenario import main; main()"
-    stdout, _ = probe.finish(probe.start_python(code, CUDA_VISIBLE_DEVICES=""))
+    stdout = run_python(code, CUDA_VISIBLE_DEVICES="")
     assert stdout.endswith("done\n")

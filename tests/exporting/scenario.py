@@ -148,6 +148,9 @@ def check_beside_ovl_tf(model_folder, model):
     assert_array_equal(triple_gradient(function_of(*OPERATORS["triple"])), [3, 3])
     check_values(ovl.load_saved_model(model_folder))
     check_values(model)
+    # ovl_tf's kernel must win, since another release's export may number its checks otherwise.
+    found = kernels.get_registered_kernels_for_op(op).kernel
+    assert sorted(k.priority for k in found if k.device_type == "CPU") == [0, 1]
 
 
 def import_wrapper(folder):

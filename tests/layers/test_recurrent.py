@@ -8,7 +8,7 @@ from recurrent_checks import MASK, assert_same_layers, op_types
 
 import ovl_tf as ovl
 from ovl_tf import stdops
-from ovl_tf.layers import Recurrent, engine
+from ovl_tf.layers import Recurrent
 
 
 def per_unit(function):
@@ -53,9 +53,7 @@ def leaky_layer(**options):
     return Recurrent(leaky, 9, params=params, constants={"floor": 1.0}, **options)
 
 
-@pytest.mark.parametrize("is_stepped", [False, True])
-def test_cell_with_parameters_that_reduces_across_units(rng, monkeypatch, is_stepped):
-    monkeypatch.setattr(engine, "wants_gpu", lambda: is_stepped)
+def test_cell_with_parameters_that_reduces_across_units(rng, path):
     ours, theirs = (
         keras.layers.Bidirectional(leaky_layer(return_sequences=True)),
         keras.layers.RNN(PlainLeaky(), return_sequences=True),

@@ -4,24 +4,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from recurrent_checks import MASK, assert_same_layers, op_types, randomise
+from recurrent_checks import MASK, UNITS, assert_same_layers, op_types, randomise
 
 import ovl_tf as ovl
 from ovl_tf.layers import engine
 
-UNITS = 19  # every layer here has this many, so that they share their builds
-
-
-@pytest.fixture(params=["fused", "stepped"])
-def path(request, monkeypatch):
-    monkeypatch.setattr(engine, "wants_gpu", lambda: request.param == "stepped")
-    return request.param
-
 
 def pair(kind, units=UNITS, **options):
-    return getattr(ovl.layers, kind)(units, **options), getattr(keras.layers, kind)(
-        units, **options
-    )
+    return [getattr(layers, kind)(units, **options) for layers in (ovl.layers, keras.layers)]
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])

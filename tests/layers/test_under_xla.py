@@ -7,18 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
-from recurrent_checks import MASK, randomise
+from recurrent_checks import MASK, UNITS, randomise
 
 import ovl_tf as ovl
 from ovl_tf import stdops
 from ovl_tf.layers import engine
-
-UNITS = 19  # as in the other tests of these layers, whose builds these share
-
-
-@pytest.fixture(params=["fused", "stepped"])
-def path(request, monkeypatch):
-    monkeypatch.setattr(engine, "wants_gpu", lambda: request.param == "stepped")
 
 
 @ovl.operator

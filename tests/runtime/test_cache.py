@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from processes import compiler_wrapper, finish, run_python, start_python
 from runtime import probe
 
 from ovl_tf.runtime import build, cache
@@ -76,7 +77,7 @@ def forbid(event, arguments):
         raise SystemExit(f"{event} {arguments}")
 sys.addaudithook(forbid)
 """
-    stdout, stderr = probe.finish(probe.start_python(forbid_processes + BUILD_AND_LOAD))
+    stdout, stderr = finish(start_python(forbid_processes + BUILD_AND_LOAD))
     assert (stdout.strip(), stderr) == (str(cold), "")
 
 
@@ -93,20 +94,20 @@ def test_threads_build_once(root):
 def test_four_processes_build_one_unit_and_the_builder_is_killed(root, tmp_path, monkeypatch):
     log = tmp_path / "builds"
     hang_first = f'echo >> "{log}"; mkdir "{tmp_path}/first" 2>/dev/null && sleep 300'
-    monkeypatch.setenv("CXX", str(probe.compiler_wrapper(tmp_path / "cxx", hang_first)))
-    victim = probe.start_python(BUILD_AND_LOAD)
+    monkeypatch.setenv("CXX", str(compiler_wrapper(tmp_path / "cxx", hang_first)))
+    victim = start_python(BUILD_AND_LOAD)
     try:
         while not (tmp_path / "first").exists():
             assert victim.poll() is None
             time.sleep(0.02)
         announced = "from ovl_tf.runtime import cache\ncache._QUIET_SECONDS = 0.1" + BUILD_AND_LOAD
-        survivors = [probe.start_python(announced) for _ in range(3)]
+        survivors = [start_python(announced) for _ in range(3)]
         for survivor in survivors:
             assert "building the probe unit" in survivor.stderr.readline()
     finally:
         os.killpg(victim.pid, signal.SIGKILL)
         victim.communicate()
-    assert {probe.finish(survivor)[0].strip() for survivor in survivors} == {str(probe.library())}
+    assert {finish(survivor)[0].strip() for survivor in survivors} == {str(probe.library())}
     assert log.read_text() == "\n\n"
     cache.find_or_build(note())
     assert leftovers(root) == []
@@ -135,7 +136,7 @@ def test_a_truncated_library_is_never_loaded():
     library = probe.library()
     size = library.stat().st_size
     os.truncate(library, size // 3)
-    assert probe.finish(probe.start_python(BUILD_AND_LOAD))[0].strip() == str(library)
+    assert run_python(BUILD_AND_LOAD).strip() == str(library)
     assert library.stat().st_size == size
 
 
@@ -176,7 +177,7 @@ def test_real_file_systems(options, reason, root):
         pytest.skip("needs a mount namespace")
     mount = ["mount", "-t", "tmpfs", "-o", f"mode=700,{options}", "tmpfs", str(root)]
     code = f"import subprocess; subprocess.run({mount!r}, check=True)" + BUILD_AND_LOAD
-    stdout, stderr = probe.finish(probe.start_python(code, prefix=["unshare", "-rm"]))
+    stdout, stderr = finish(start_python(code, prefix=["unshare", "-rm"]))
     assert stderr.count(reason) == 1
     assert not Path(stdout.strip()).parents[1].exists(), "the fallback goes with its process"
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from processes import finish, run_python, start_python
 from runtime import probe
 from runtime.probe import Action, command, values
 
@@ -144,7 +145,7 @@ if os.fork() == 0:
     sys.exit(0 if threads_seen() > 1 else 1)
 print(os.wait()[1], "tensorflow" in sys.modules)
 """
-    stdout, _ = probe.finish(probe.start_python(PRELUDE + code, OVL_TF_THREADS="3"))
+    stdout = run_python(PRELUDE + code, OVL_TF_THREADS="3")
     assert stdout == "0 False\n"
 
 
@@ -157,7 +158,7 @@ for _ in range(4):
     threading.Thread(target=forever, daemon=True).start()
 time.sleep(0.1)
 """
-    assert probe.finish(probe.start_python(PRELUDE + code, OVL_TF_THREADS="3")) == ("", "")
+    assert finish(start_python(PRELUDE + code, OVL_TF_THREADS="3")) == ("", "")
 
 
 def test_denormals_survive_on_every_thread(unit, monkeypatch):

@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 import pytest
-from runtime import probe
+from processes import compiler_wrapper
 
 from ovl_tf.runtime import build, cpu, sources, toolchain
 from ovl_tf.runtime.toolchain import ToolchainError
@@ -57,7 +57,7 @@ def test_cxx_that_cannot_start(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("quote", [str, shlex.quote])
 def test_cxx_with_spaces_and_arguments(quote, tmp_path, monkeypatch):
-    compiler = probe.compiler_wrapper(tmp_path / "my tools" / "c ++")
+    compiler = compiler_wrapper(tmp_path / "my tools" / "c ++")
     monkeypatch.setenv("CXX", quote(str(compiler)))
     assert value_of("7") == 7
     for number in (8, 9):
@@ -71,14 +71,14 @@ def test_cxx_with_a_launcher(monkeypatch):
 
 
 def test_relative_cxx(tmp_path, monkeypatch):
-    probe.compiler_wrapper(tmp_path / "cxx")
+    compiler_wrapper(tmp_path / "cxx")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CXX", "./cxx")
     assert value_of("7") == 7
 
 
 def test_clang_is_the_last_default(tmp_path, monkeypatch):
-    probe.compiler_wrapper(tmp_path / "clang++")
+    compiler_wrapper(tmp_path / "clang++")
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert toolchain.find_compiler().command == (str(tmp_path / "clang++"),)
@@ -93,7 +93,7 @@ def test_fast_math_is_refused(monkeypatch):
 
 
 def test_an_upgraded_compiler_rebuilds(tmp_path, monkeypatch):
-    compiler = probe.compiler_wrapper(tmp_path / "cxx")
+    compiler = compiler_wrapper(tmp_path / "cxx")
     monkeypatch.setenv("CXX", str(compiler))
     before = build.unit_artefact("", "").entry
     os.utime(compiler, (1, 1))

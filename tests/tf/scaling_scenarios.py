@@ -12,13 +12,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
-from recurrent_checks import randomise
+from recurrent_checks import UNITS, randomise
 
 import ovl_tf as ovl
 from ovl_tf.runtime.toolchain import ToolchainError
 from ovl_tf.tf import host
 
-UNITS = 19  # as in the tests of the layers, whose builds these share
 X = np.random.default_rng(0).normal(size=(6, 4, 5)).astype(np.float32)
 
 

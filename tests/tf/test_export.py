@@ -5,7 +5,6 @@ import platform
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from exporting.expected import MATRIX, VECTOR, assert_is_lstm
 from exporting.model import broken, lstm, positive
 from exporting.scenario import check_values, import_wrapper
 from numpy.testing import assert_array_equal
+from processes import run_python
 
 import ovl_tf as ovl
 from ovl_tf.runtime import cache, sources
@@ -42,15 +42,7 @@ def folder(saved, tmp_path_factory):
 def test_a_process_with_no_ovl_tf_and_no_compiler_runs_a_moved_export(saved, folder, tmp_path):
     moved = shutil.copytree(folder, tmp_path / "moved")
     code = f"from exporting.scenario import main; main({str(saved)!r}, {str(moved)!r})"
-    paths = os.pathsep.join(map(str, Path(__file__).resolve().parents[1:3]))
-    result = subprocess.run(
-        [sys.executable, "-c", code],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-    )
-    assert result.stdout.endswith("done\n"), result.stderr
+    assert run_python(code, cwd=tmp_path).endswith("done\n")
 
 
 def test_loaded_after_the_same_ops_ran(saved, folder):

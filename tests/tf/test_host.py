@@ -1,6 +1,5 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -222,22 +221,6 @@ def test_a_library_cleared_before_it_is_registered(tmp_path, monkeypatch):
     cache.clear_op_cache()
     host.register_op(definition("OvlProbeCleared"), library)
     assert_array_equal(call(values(), name="OvlProbeCleared")[0], 2 * values())
-
-
-def test_beside_an_exported_library():
-    source = probe.SOURCE + Path(__file__).with_name("static_probe.cc").read_text()
-    exported = cache.find_or_build(host.tensorflow_library("test", source, "an exported probe"))
-    tripling = build.build_unit(probe.SOURCE.replace("? 2 : 0", "? 3 : 0"), "a tripling probe")
-
-    host.register_op(definition("OvlProbeStaticSecond"), tripling)
-    module = tf.load_op_library(str(exported))
-    host.register_op(definition("OvlProbeStaticFirst"), tripling)
-
-    assert_array_equal(module.ovl_probe_static_only(values(), command()).doubled, 2 * values())
-    with pytest.raises(tf.errors.InvalidArgumentError, match="static 7"):
-        module.ovl_probe_static_only(values(), command(Action.FAIL_AT_SITE, 0, 7))
-    for name in ("OvlProbeStaticFirst", "OvlProbeStaticSecond"):
-        assert_array_equal(call(values(), name=name)[0], 3 * values())
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,6 @@ import itertools
 import json
 import re
 import shutil
-import subprocess
-import sys
 import uuid
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
+from processes import run_python
 from stored_data import edited
 
 import ovl_tf as ovl
@@ -294,4 +293,4 @@ def f(x):
         ovl.stdops.neg(x)
 tf.function(f, autograph=False).get_concrete_function(tf.TensorSpec([2]))
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_python(script)

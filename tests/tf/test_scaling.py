@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-from recurrent_checks import randomise
-from runtime import probe
+from processes import finish, start_python
+from recurrent_checks import UNITS, randomise
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
-from tf.scaling_scenarios import UNITS, X, scaled_cube
+from tf.scaling_scenarios import X, scaled_cube
 
 import ovl_tf as ovl
 from ovl_tf.runtime.store import Store
@@ -33,7 +33,7 @@ def in_mode(mode, function):
 
 def start(call, **variables):
     code = f"from tf import scaling_scenarios; scaling_scenarios.{call}"
-    return probe.start_python(code, CUDA_VISIBLE_DEVICES="", **variables)
+    return start_python(code, CUDA_VISIBLE_DEVICES="", **variables)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
@@ -115,7 +115,7 @@ def test_ops_show_under_their_names_in_the_profiler(tmp_path, mode):
 
 def test_mirrored_strategy_and_the_first_use_of_xla():
     flags = "--tf_xla_cpu_global_jit --tf_xla_min_cluster_size=1"
-    stdout, _ = probe.finish(start("mirrored()", TF_XLA_FLAGS=flags))
+    stdout, _ = finish(start("mirrored()", TF_XLA_FLAGS=flags))
     assert stdout.endswith("done\n")
 
 
@@ -135,7 +135,7 @@ def test_two_workers_that_share_a_cold_cache(tmp_path):
     ports = free_ports(2)
     workers = [start(f"worker({k}, {ports})", OVL_TF_CACHE=str(folder)) for k in range(2)]
     try:
-        outputs = [probe.finish(worker)[0] for worker in workers]
+        outputs = [finish(worker)[0] for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
