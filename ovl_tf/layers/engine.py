@@ -15,6 +15,7 @@ from ovl_tf.ir.graph import ORDERS, Argument
 from ovl_tf.ir.nodes import Program
 from ovl_tf.ir.recurrence import Options, Recurrence
 from ovl_tf.ir.types import DType
+from ovl_tf.ir.wiring import Spec
 from ovl_tf.language.handles import outputs_of, to_graph
 from ovl_tf.language.pairing import Placeholder, graph_source
 from ovl_tf.language.tracing import definition_of
@@ -115,24 +116,20 @@ class FusedLoop:
             *([widened(parameter) for parameter in cell.parameters], []),
         )
 
+    def _arguments(self, cell: Cell) -> list[Spec]:
+        units, width = self.cell.recurrent_kernel.shape
+        gates, states = [(None, width)] * 2, [(None, units)] * len(self.state_size)
+        parameters = (tuple(parameter.shape) for parameter in cell.parameters)
+        shapes = *gates, *states, *parameters, *[(None, units)] * cell.noises
+        return [Spec(self._dtype, shape) for shape in shapes]
+
     def _trace(self, cell: Cell) -> Recurrence:
         (units, width), states = self.cell.recurrent_kernel.shape, len(self.state_size)
         parameters = tuple(tuple(parameter.shape) for parameter in cell.parameters)
-        state = None, units
-        shapes = [*[(None, width)] * 2, *[state] * states, *parameters, *[state] * cell.noises]
-        given = [
-            Placeholder(Argument(k), self._dtype, shape, False) for k, shape in enumerate(shapes)
-        ]
-        op = cell.bound.op
-        with private.autograph_disabled():
-            returned = op(*given, **cell.bound.constants)
-        results = [
-            r if isinstance(r, Placeholder) else outputs_of(r) for r in tf.nest.flatten(returned)
-        ]
-        outputs = tf.nest.flatten(results)
+        outputs = new_states(cell.bound, self._arguments(cell))
         found = [(output.sizes, output.dtype) for output in outputs if output is not None]
-        name = cell.bound.name
-        if found != [(state, self._dtype)] * states:
+        op, name = cell.bound.op, cell.bound.name
+        if found != [((None, units), self._dtype)] * states:
             raise OperatorValueError(
                 f"the cell '{name}' must return {states} new state(s), each {self._dtype}[batch, "
                 f"{units}] like the old ones, but it returns {outputs}.",
@@ -143,6 +140,14 @@ class FusedLoop:
         sizes = units, width, states, parameters, cell.noises
         identity = programs, graph.digest(ORDERS + 1)
         return _checked(Recurrence(graph, identity, name, self._dtype, *sizes))
+
+
+def new_states(cell: Bound, arguments: Sequence[Spec]) -> list[Any]:
+    """Applies a cell to the arguments of a graph. It may return one of those as it is."""
+    given = [Placeholder(Argument(k), *spec, False) for k, spec in enumerate(arguments)]
+    with private.autograph_disabled():
+        returned = tf.nest.flatten(cell.op(*given, **cell.constants))
+    return [s for r in returned for s in ([r] if isinstance(r, Placeholder) else outputs_of(r))]
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,16 +8,14 @@ from types import MappingProxyType
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
-from ovl_tf.ir.graph import Argument
 from ovl_tf.ir.stored.documents import Variant
 from ovl_tf.ir.wiring import Spec
-from ovl_tf.language.handles import outputs_of, to_graph
-from ovl_tf.language.pairing import Placeholder, graph_source
+from ovl_tf.language.handles import to_graph
+from ovl_tf.language.pairing import graph_source
 from ovl_tf.layers.bound import Bound
-from ovl_tf.layers.engine import Cell, FusedLoop, fraction
+from ovl_tf.layers.engine import Cell, FusedLoop, fraction, new_states
 from ovl_tf.layers.weights import Weights
 
 _INITIALIZERS = {"kernel": "glorot_uniform", "recurrent": "orthogonal", "bias": "zeros"}
@@ -114,14 +112,9 @@ class Recurrent(FusedLoop, keras.layers.RNN):  # type: ignore[misc]
         return Cell(bound, self.cell.biases, self.cell.parameters, noises)
 
     def _variants(self) -> list[Variant]:
-        settings = self.cell.settings
-        gates, state = ((None, size) for size in self.cell.recurrent_kernel.shape[::-1])
-        parameters = (tuple(parameter.shape) for parameter in self.cell.parameters)
-        noises = [state] * settings["step_noise"]
-        shapes = [gates, gates, *[state] * settings["states"], *parameters, *noises]
-        arguments = [Spec(self._dtype, shape) for shape in shapes]
-        modes = (False, True) if noises else (None,)
-        return [_trace_cell(self._bound, training, arguments) for training in modes]
+        cell = self._cell(training=False)
+        modes = (False, True) if cell.noises else (None,)
+        return [_trace_cell(self._bound, training, self._arguments(cell)) for training in modes]
 
     def get_config(self) -> dict[str, Any]:
         options = "return_sequences return_state go_backwards stateful unroll zero_output_for_mask"
@@ -145,9 +138,7 @@ def _told(bound: Bound, training: bool | None) -> Bound:
 
 
 def _trace_cell(bound: Bound, training: bool | None, arguments: Sequence[Spec]) -> Variant:
-    given = [Placeholder(Argument(k), *spec, False) for k, spec in enumerate(arguments)]
-    returned = tf.nest.flatten(bound.op(*given, **_told(bound, training).constants))
-    states = tf.nest.flatten([r if isinstance(r, Placeholder) else outputs_of(r) for r in returned])
+    states = new_states(_told(bound, training), arguments)
     return Variant(training, tuple(arguments), to_graph(states, graph_source)[0])
 
 
