@@ -78,6 +78,13 @@ _EQUIVALENTS = [
     ),
 ]
 
+# A config then has these by name, and not by the module that they happen to be in.
+for _name in (
+    "absolute arccos arcsin arctan ceil cos cosh erf exp expm1 floor log log10 log1p round rsqrt "
+    "sigmoid sign sin sinh sqrt stop_gradient tan tanh"
+).split():
+    keras.saving.register_keras_serializable("ovl_tf", _name)(getattr(ovl, _name))
+
 
 @ovl.operator()
 def _activate(x: Any, activation: Any = None) -> Any:

@@ -9,7 +9,10 @@ import keras
 
 
 class Weights(keras.layers.Layer):  # type: ignore[misc]
-    """A layer lists its own weights before its cell's, so those that follow need a holder."""
+    """A layer lists its own weights before its cell's, so those that follow need a holder.
+
+    A `.keras` file finds each weight by its place, and by the attributes that lead to its holder.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

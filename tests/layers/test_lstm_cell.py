@@ -1,18 +1,14 @@
-import os
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
+from recurrent_checks import MASK
 
 import ovl_tf as ovl
 from ovl_tf.layers import LSTMCell
 
 UNITS = 5
-MASKS = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0]], bool)
 ELEMENTWISE = sorted(
     {name for name in dir(keras.activations) if not name.startswith("_")}
     - {"deserialize", "get", "serialize", "glu", "log_softmax", "softmax", "sparsemax", "threshold"}
@@ -86,7 +82,7 @@ def test_unknown_batch_and_time_train_through_the_generated_ops(x):
     ids=["forward", "backward unrolled", "bidirectional"],
 )
 def test_masks(x, wrap):
-    assert_alike(twins(x, wrap), x, mask=tf.constant(MASKS))
+    assert_alike(twins(x, wrap), x, mask=tf.constant(MASK))
 
 
 def test_a_stateful_layer_fed_two_halves_equals_keras_s_lstm_on_the_whole(x):
@@ -180,22 +176,6 @@ def test_the_config_is_keras_s():
     config = LSTMCell(UNITS, **arguments).get_config()
     assert config == keras.layers.LSTMCell(UNITS, **arguments).get_config()
     assert LSTMCell.from_config(config).get_config() == config
-
-
-def test_a_saved_model_opens_in_a_new_process_with_no_custom_objects(x, tmp_path):
-    layer = keras.layers.Bidirectional(keras.layers.RNN(LSTMCell(UNITS)))
-    model = keras.Sequential([keras.Input((None, 3)), layer])
-    model.save(tmp_path / "model.keras")
-    np.save(tmp_path / "x", x)
-    script = """
-import keras, numpy as np, ovl_tf.layers
-model = keras.saving.load_model("model.keras")
-assert type(model.layers[0].backward_layer.cell) is ovl_tf.layers.LSTMCell
-np.save("y", model(np.load("x.npy")))
-"""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-    assert_array_equal(np.load(tmp_path / "y.npy"), model(x))
 
 
 def test_the_cell_alone_in_a_functional_model(x):

@@ -1,6 +1,7 @@
 """Layers load from their stored IR, as in a process that has never seen their operators."""
 
 import copy
+import inspect
 import json
 import logging
 
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ovl_tf as ovl
 from ovl_tf import stdops
 from ovl_tf.errors import StoredOperatorError
+from ovl_tf.ir import primitives
 from ovl_tf.layers import GRU, LSTM, LSTMCell, OperatorLayer, Recurrent, bound
 from ovl_tf.layers.stored import StoredOperator
 
@@ -135,10 +137,12 @@ def test_a_constant_that_depends_on_a_size_is_not_mixed_up(reload, widths):
         assert_array_equal(loaded(np.ones((5, width), np.float32)), np.full((5, width), width))
 
 
-def test_broadcasting_survives():
+def test_broadcasting_survives(reload):
     layer = OperatorLayer(stdops.add)
     layer([keras.Input(batch_shape=(4, 3)), keras.Input(batch_shape=(1, 3))])
     assert shapes_stored(layer)[-1] == [(None, None), (1, None)]
+    others = [keras.Input(batch_shape=(7, 2)), keras.Input(batch_shape=(1, 2))]
+    assert reload(layer)(others).shape == (7, 2)
 
 
 def test_a_gradient_that_needs_a_size_limits_only_training():
@@ -228,6 +232,14 @@ def test_wrapped_layers_in_mixed_precision_predict_and_train_alike(reload, rng):
     for ours, original in zip(loaded.get_weights(), model.get_weights(), strict=True):
         assert_allclose(ours, original, 1e-5)
     assert not np.allclose(clone.get_weights()[0], loaded.get_weights()[0])
+
+
+def test_every_function_of_one_float_is_an_activation_that_loads(reload):
+    functions = [getattr(ovl, name) for name in primitives.BY_NAME if name in ovl.__all__]
+    unary = [f for f in functions if [*inspect.signature(f).parameters] == ["x"]]
+    assert ovl.sin in unary
+    for function in set(unary) - {ovl.isnan, ovl.isinf, ovl.isfinite}:
+        assert reload(LSTMCell(1, activation=function)).activation is function
 
 
 def test_the_standard_layers_need_no_stored_ir(reload):

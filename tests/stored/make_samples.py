@@ -73,6 +73,24 @@ def keras_model():
             layers.LSTM(2, dtype="float64"),
         ]
     )
+    return with_known_weights(model)
+
+
+def standard_layers():
+    """Every option that adds to a config or to the weights."""
+    layers, options = ovl.layers, {"peephole": True, "layer_norm": True, "zoneout": 0.25}
+    model = keras.Sequential(
+        [
+            keras.Input((None, 3)),
+            layers.LSTM(2, activation=ovl.sin, return_sequences=True, **options),
+            layers.GRU(2, return_sequences=True),
+            keras.layers.Bidirectional(keras.layers.RNN(layers.LSTMCell(2))),
+        ]
+    )
+    return with_known_weights(model)
+
+
+def with_known_weights(model):
     shapes = [weight.shape for weight in model.weights]
     model.set_weights([np.sin(k + np.arange(np.prod(s))).reshape(s) for k, s in enumerate(shapes)])
     return model
@@ -164,8 +182,13 @@ def module_of(model):
     return module
 
 
-if __name__ == "__main__":
-    folder, model = Path(sys.argv[1]), keras_model()
+def main(path):
+    folder, model = Path(path), keras_model()
     folder.mkdir(exist_ok=True)
     model.save(folder / "model.keras")
+    standard_layers().save(folder / "layers.keras")
     tf.saved_model.save(module_of(model), folder / "saved_model")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

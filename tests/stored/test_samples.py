@@ -5,10 +5,7 @@ Those in format1 were saved by the first release, and must open in every later o
 
 import base64
 import json
-import os
 import re
-import subprocess
-import sys
 import zipfile
 import zlib
 from pathlib import Path
@@ -19,6 +16,7 @@ import pytest
 import scipy.special
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
+from processes import run_python
 
 import ovl_tf as ovl
 import ovl_tf.layers
@@ -74,8 +72,7 @@ def folder(request, tmp_path_factory):
     if request.param != "today":
         return HERE / request.param
     folder = tmp_path_factory.mktemp("samples")
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, HERE / "make_samples.py", folder], env=environment, check=True)
+    run_python(f"from stored.make_samples import main; main({str(folder)!r})")
     return folder
 
 
@@ -94,7 +91,45 @@ def test_samples(folder, tmp_path):
     for each in (model, keras.saving.load_model(tmp_path / "again.keras")):
         assert_model_is_right(each, X)
         assert_model_is_right(lambda x: each(x, training=True), X[:1, :3], training=True)  # noqa: B023
+    check_standard_layers(keras.saving.load_model(folder / "layers.keras"))
     check_no_paths(folder)
+
+
+def check_standard_layers(model):
+    lstm, gru, both_ways = model.layers
+    classes = ovl.layers.LSTM, ovl.layers.GRU, ovl.layers.LSTMCell
+    assert (type(lstm), type(gru), type(both_ways.backward_layer.cell)) == classes
+    options = lstm.activation, lstm.peephole, lstm.layer_norm, lstm.zoneout
+    assert options == (ovl.sin, True, True, 0.25)
+    names = "kernel recurrent_kernel bias peephole kernel_scale recurrent_scale c_scale c_shift"
+    assert [weight.name for weight in lstm.weights] == names.split()
+    assert len(model.weights) == 8 + 3 + 2 * 3
+    for number, weight in enumerate(model.get_weights()):
+        assert_allclose(weight.ravel(), np.sin(number + np.arange(weight.size)), 1e-6)
+
+
+def load_edited(name, pattern, replacement, folder):
+    """A Keras model of format1, with its config changed."""
+    with (
+        zipfile.ZipFile(HERE / "format1" / name) as old,
+        zipfile.ZipFile(folder / name, "w") as new,
+    ):
+        config, count = re.subn(pattern, replacement, old.read("config.json"))
+        assert count
+        for member in old.namelist():
+            new.writestr(member, config if member == "config.json" else old.read(member))
+    return keras.saving.load_model(folder / name)
+
+
+def test_keras_files_open_after_modules_have_moved(tmp_path):
+    moved = rb'"module": "ovl_tf[\w.]*"', b'"module": "ovl_tf.gone"', tmp_path
+    check_standard_layers(load_edited("layers.keras", *moved))
+    assert load_edited("model.keras", *moved).output_shape == (None, 2)
+
+
+def test_a_keras_file_of_a_newer_format_asks_for_an_upgrade(tmp_path):
+    with pytest.raises(ValueError, match=r"'operator_layer'.* format 2, .*Upgrade ovl_tf"):
+        load_edited("model.keras", b'"format": 1', b'"format": 2', tmp_path)
 
 
 def check_model(module):
