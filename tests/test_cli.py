@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from processes import TESTS
 from runtime import probe
 
 from ovl_tf._version import version
@@ -28,13 +29,19 @@ def report(capsys):
 
 def test_runs_as_a_module():
     command = [sys.executable, "-m", "ovl_tf", "--version"]
-    assert subprocess.check_output(command, cwd=probe.TESTS.parent).split()[1] == version.encode()
+    assert subprocess.check_output(command, cwd=TESTS.parent).split()[1] == version.encode()
 
 
 def test_a_command_is_required(capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])
     assert "COMMAND" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", ["--vers", "build --x", "export model --out ops"])
+def test_flags_cannot_be_abbreviated(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
 
 
 def test_build_then_doctor(capsys):

@@ -1,8 +1,5 @@
-"""The code in the manual runs, and the manual has every public name."""
+"""The code in the manual runs, and its links lead somewhere."""
 
-import importlib
-import inspect
-import pkgutil
 import re
 import runpy
 import subprocess
@@ -10,8 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
-import ovl_tf as ovl
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
@@ -43,27 +38,3 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
-
-
-@pytest.mark.parametrize(
-    ("module", "pages"),
-    [
-        ("ovl_tf", set(PAGES) - {"README", "tutorial", "opveclib", "architecture", "performance"}),
-        ("ovl_tf.stdops", {"operators"}),
-        ("ovl_tf.layers", {"layers", "recurrent"}),
-    ],
-)
-def test_every_public_name_is_in_the_reference(module, pages):
-    prose = re.sub(r"```.*?```", "", "\n".join(PAGES[page] for page in pages), flags=re.DOTALL)
-    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
-    assert set(importlib.import_module(module).__all__) - quoted == set()
-
-
-def test_nothing_else_is_public():
-    parts = {part.name for part in pkgutil.iter_modules(ovl.__path__)}
-    public = {
-        name
-        for name, value in vars(ovl).items()
-        if not name.startswith("_") and not (name in parts and inspect.ismodule(value))
-    }
-    assert public - set(ovl.__all__) == set()

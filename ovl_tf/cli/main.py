@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import ovl_tf
 from ovl_tf._version import version
@@ -47,8 +48,15 @@ def clear_cache() -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, since a later flag could make one ambiguous."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="python -m ovl_tf", description="Check and prepare ovl_tf, and export a model's ops."
     )
     parser.add_argument("--version", action="version", version=f"ovl_tf {version}")

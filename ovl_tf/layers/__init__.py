@@ -1,6 +1,6 @@
 """Keras layers. Importing this registers them, so loading a model needs no `custom_objects`."""
 
-import keras
+import keras as _keras
 
 from ovl_tf.layers.gru import GRU
 from ovl_tf.layers.lstm import LSTM
@@ -10,8 +10,8 @@ from ovl_tf.layers.recurrent import Recurrent
 
 __all__ = ["GRU", "LSTM", "LSTMCell", "OperatorLayer", "Recurrent"]
 
-if keras.backend.backend() != "tensorflow":
+if _keras.backend.backend() != "tensorflow":
     raise ImportError(
-        f"ovl_tf.layers needs Keras's TensorFlow back end, not {keras.backend.backend()!r}. "
+        f"ovl_tf.layers needs Keras's TensorFlow back end, not {_keras.backend.backend()!r}. "
         "Set KERAS_BACKEND=tensorflow before Keras is imported."
     )
