@@ -35,7 +35,7 @@ test-bazel: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	OVL_FUZZ_SEEDS=$(SEEDS) $(BIN)/python -m pytest --numprocesses $(WORKERS) \
-		tests/test_fuzz.py tests/ir/test_stored_fuzz.py $(ARGS)
+		tests/test_fuzz.py tests/ir/test_stored_fuzz.py tests/cuda/test_random.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/python -m ruff check .

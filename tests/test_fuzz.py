@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +12,12 @@ from random_programs import random_graph, random_inputs, random_operator
 from shaped_programs import shaped_inputs, shaped_operator
 from symbolic import unknown
 from typed_programs import typed_inputs, typed_operator
+from while_programs import while_inputs, while_operator
 
 import ovl_tf as ovl
 from ovl_tf.ir.interpreter import interpret
+from ovl_tf.ir.verify import verify
+from ovl_tf.passes.cpu_narrow import narrow_loops
 from ovl_tf.passes.pipeline import lower
 from ovl_tf.runtime.evaluate import run_graph
 
@@ -86,6 +90,28 @@ def test_tiled_spread_and_specialised_code_matches_plain_code(seed):
         outs = operator(*map(unknown, shaped_inputs(seed, number)), seed=seed)
         plain = functools.partial(ovl.evaluate, outs, "cpp" if number else "python", opt_level=0)
         assert_same(outcome(functools.partial(ovl.evaluate, outs)), outcome(plain))
+
+
+@SPARINGLY
+def test_compiled_while_loops_match_the_interpreter(seed):
+    operator = ovl.operator(name=f"while{seed}")(while_operator)
+    outs = operator(*map(unknown, while_inputs(seed, 150)), seed=seed)
+    found, expected = (outcome(functools.partial(ovl.evaluate, outs, t)) for t in ("cpp", "python"))
+    np.testing.assert_equal(found, expected)
+
+
+@INTERPRETED
+def test_narrowed_while_loops_keep_their_results(seed):
+    inputs, operator = while_inputs(seed, 60), ovl.operator(name=f"while{seed}")(while_operator)
+    program = graph_of(operator(*map(unknown, inputs), seed=seed))[0].steps[0].program
+    lowered = lower(program, 3)
+    (kernel,) = lowered.program.kernels
+    narrowed = narrow_loops(kernel)
+    changed = verify(replace(lowered.program, kernels=(narrowed.kernel if narrowed else kernel,)))
+    expected = outcome(lambda: [y.ravel() for y in interpret(program, inputs)])
+    with np.errstate(all="ignore"):
+        found = outcome(Trusting(replace(lowered, program=changed), inputs).run)
+    np.testing.assert_equal(found, expected)
 
 
 @INTERPRETED

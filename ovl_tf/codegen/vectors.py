@@ -23,7 +23,7 @@ from ovl_tf.ir.nodes import (
     Operand,
     Store,
 )
-from ovl_tf.ir.primitives import CAST, WHERE, Primitive
+from ovl_tf.ir.primitives import ADD, CAST, WHERE, Primitive
 from ovl_tf.ir.types import DType, bool_
 from ovl_tf.passes.vectorize import Region
 
@@ -52,7 +52,7 @@ class VectorPrinter(ScalarPrinter):
         self._partials: dict[Buffer, str] = {}  # each lane's share of a reduction
         self._scans = {a.scan: buffer for buffer, a in region.accumulators.items() if a.scan}
         self._scan_loads: dict[Buffer, Operand] = {}
-        self._choices: dict[Operand, Compute] = {}  # by the result of a `where`
+        self._definitions: dict[Operand, Compute] = {}
         self._current: dict[Buffer, Operand] = {}  # loads of variables, earlier in this block
         self._narrower: dict[Operand, Operand] = {}  # offsets that were only widened
 
@@ -90,7 +90,8 @@ class VectorPrinter(ScalarPrinter):
         if stride is None:
             return text
         if stride == 0:
-            return f"ovl::splat<kLanes>({text})"
+            text = f"ovl::splat<kLanes>({text})"
+            return f"Mask({text})" if operand.dtype is bool_ else text
         return f"ovl::ramp<kLanes>({text}, {self.source.spelling.dim(stride)})"
 
     @contextlib.contextmanager
@@ -114,8 +115,7 @@ class VectorPrinter(ScalarPrinter):
             source = statement.arguments[0]
             if statement.primitive is CAST and source.dtype.is_integer and source.dtype.size < 8:
                 self._narrower[statement.result] = source
-            if statement.primitive is WHERE:
-                self._choices[statement.result] = statement
+            self._definitions[statement.result] = statement
             text = self.expression(statement, [self.vector(item) for item in statement.arguments])
             self.line(f"const auto {self.name(statement.result)} = {text};")
 
@@ -164,26 +164,30 @@ class VectorPrinter(ScalarPrinter):
         return self.line(f"const auto {self.name(load.result)} = {text};")
 
     def store(self, store: Store) -> None:
-        buffer, value = store.buffer, self.vector(store.value)
+        buffer = store.buffer
         if buffer in self._allocated_under and buffer not in self._lanes.private:
             return super().store(store)
         # Lanes that were inactive when a local began its life never read it.
         mask = "ovl::All{}" if self._allocated_under.get(buffer) == self._mask else self._mask
         if not buffer.is_variable:
-            return self._store_element(store, value, mask)
-        if not self._is_scanned(buffer):
-            name, choice = self._variable(buffer), self._choices.get(store.value)
-            # Keeping the old value is the same as leaving the lane out.
-            if choice and self._current.get(buffer) is choice.arguments[2]:
-                condition, value = map(self.vector, choice.arguments[:2])
-                mask = f"{mask} & {condition}"
-            self._current.pop(buffer, None)
-            self.line(f"{name} = ovl::where({mask}, {value}, {name});")
-        return None
+            return self._store_element(store, mask)
+        return None if self._is_scanned(buffer) else self._assign(buffer, store.value, mask)
 
-    def _store_element(self, store: Store, value: str, own_mask: str) -> None:
+    def _assign(self, variable: Buffer, value: Operand, mask: str) -> None:
+        name, old = self._variable(variable), self._current.pop(variable, None)
+        choice = self._definitions.get(value)
+        # Keeping the old value is the same as leaving the lane out.
+        if choice and choice.primitive is WHERE and choice.arguments[2] is old:
+            mask, value = f"{mask} & {self.vector(choice.arguments[0])}", choice.arguments[1]
+        step = self._definitions.get(value)
+        if step and step.primitive is ADD and step.arguments[0] is old and value.dtype.is_integer:
+            self.line(f"{name} = {name} + ovl::or_zero({mask}, {self.vector(step.arguments[1])});")
+        else:
+            self.line(f"{name} = ovl::where({mask}, {self.vector(value)}, {name});")
+
+    def _store_element(self, store: Store, own_mask: str) -> None:
         layout, place = self._place(store)
-        mask = self._mask
+        value, mask = self.vector(store.value), self._mask
         if store.accumulate:
             function = {"contiguous": "add_to", "strided": "add_strided"}.get(layout, "scatter_add")
         elif layout == "contiguous" and store.buffer in self._lanes.private:

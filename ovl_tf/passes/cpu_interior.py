@@ -66,7 +66,6 @@ class _Specialiser(KernelRewriter):
         self.values.update((index, index) for index in kernel.position)
         self.starts: dict[Dim, None] = {}
         self.stops: dict[Dim, None] = {}
-        self.originals: dict[Check, Check] = {}
         self._position, self._forms = kernel.position, Forms()
         self._counts: dict[Value, Dim] = dict(zip(kernel.position, kernel.grid, strict=True))
 
@@ -83,11 +82,6 @@ class _Specialiser(KernelRewriter):
             if decided is not None:
                 return decided
         return self._with_form(super().compute(statement))
-
-    def check(self, check: Check) -> None:
-        copy = self.copied_check(check)
-        self.originals[copy] = check
-        self.builder.check(copy)
 
     def _with_form(self, result: Operand) -> Operand:
         definition = self.builder.definition(result)

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from ovl_tf.ir import dims
-from ovl_tf.ir.nodes import Kernel, Loop, dim_operand
+from ovl_tf.ir.nodes import Check, Kernel, Loop, dim_operand
 from ovl_tf.passes.cpu_interior import Interior, interior_of
 from ovl_tf.passes.cpu_jam import ROWS, jam_rows
+from ovl_tf.passes.cpu_narrow import narrow_loops
 from ovl_tf.passes.cpu_packing import pack_rows
 from ovl_tf.passes.cpu_reuse import reuse_between_loops
 from ovl_tf.passes.cpu_tiles import tile, with_stores_along_last_axis
@@ -30,6 +31,7 @@ class Plan:
     loops: dict[Loop, Region] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     interior: tuple[Interior, Region] | None = None  # if so, `workers` is for the edges alone
+    originals: dict[Check, Check] = field(default_factory=dict)  # of checks that were copied
 
 
 def plan_kernel(kernel: Kernel, opt_level: int) -> Plan:
@@ -53,9 +55,8 @@ def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int) -> Plan:
     planner = LoopPlanner(scalar, opt_level >= 2)
     cost = planner.cost(scalar.body) * math.prod(map(extent, kernel.grid))
     best = Plan(scalar, None, planner.regions, planner.notes)
-    for candidate in () if obstacle else _ways_across_workers(kernel):
-        plan, steps = _across_workers(candidate)
-        steps *= math.prod(map(extent, candidate.grid[:-1]))
+    for plan, steps in () if obstacle else _ways_across_workers(kernel):
+        steps *= math.prod(map(extent, plan.kernel.grid[:-1]))
         if steps < cost:
             best, cost = plan, steps
     if best.workers is None:
@@ -79,11 +80,16 @@ def _across_workers(kernel: Kernel) -> tuple[Plan, float]:
     return Plan(kernel, region, notes=notes), cost
 
 
-def _ways_across_workers(kernel: Kernel) -> Iterator[Kernel]:
+def _ways_across_workers(kernel: Kernel) -> Iterator[tuple[Plan, float]]:
     """A short last axis can become a loop in each worker, with lanes along the one before."""
     sunk: dims.Dim = 1
     while True:
-        yield pack_rows(kernel)
+        packed = pack_rows(kernel)
+        yield _across_workers(packed)
+        if narrowed := narrow_loops(packed):
+            plan, cost = _across_workers(narrowed.kernel)
+            plan.notes.append("`while_` uses int32 in place of int64 while the numbers are small")
+            yield replace(plan, originals=narrowed.originals), cost
         sunk *= kernel.grid[-1]
         if len(kernel.grid) < 2 or not isinstance(sunk, int) or sunk > _MAX_SUNK_WORKERS:
             return

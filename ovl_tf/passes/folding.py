@@ -89,6 +89,9 @@ def _fold_cast(context: Context, operand: Operand, dtype: DType) -> Operand | No
         return None
     if inner.primitive is p.CAST and inner.arguments[0].dtype is bool_:
         return context.compute(p.CAST, inner.arguments[0], dtype=dtype)
+    was_wider = dtype.is_integer and operand.dtype.is_integer and operand.dtype.size > dtype.size
+    if was_wider and inner.primitive is p.CAST and inner.arguments[0].dtype is dtype:
+        return inner.arguments[0]
     # Choices between Python numbers are traced in 64 bits; choosing after the cast is cheaper.
     if inner.primitive is p.WHERE and all(isinstance(a, Const) for a in inner.arguments[1:]):
         arms = [context.compute(p.CAST, arm, dtype=dtype) for arm in inner.arguments[1:]]

@@ -174,3 +174,9 @@ class KernelRewriter(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.buffers = _Shared()
+        self.originals: dict[Check, Check] = {}  # by copy, since a check's number names its message
+
+    def check(self, check: Check) -> None:
+        copy = self.copied_check(check)
+        self.originals[copy] = check
+        self.builder.check(copy)

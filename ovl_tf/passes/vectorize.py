@@ -26,7 +26,7 @@ from ovl_tf.ir.nodes import (
     blocks,
     walk,
 )
-from ovl_tf.ir.types import bool_, int64
+from ovl_tf.ir.types import bool_, int32, int64
 from ovl_tf.passes.affine import Forms, values_in
 from ovl_tf.passes.dependence import Accumulator, Dependent, accumulators_of
 from ovl_tf.passes.lanes import Lanes
@@ -223,7 +223,8 @@ def _lane_factor(statement: Statement, lanes: Lanes, width: int) -> float:
         is_multiplied = (
             isinstance(statement.arguments[-1], Const) and dtype.is_integer and dtype.size <= 4
         )
-        if statement.primitive in by_lane and not is_multiplied:
+        is_done_in_floats = dtype is int32 and statement.primitive in p.DIVISIONS
+        if statement.primitive in by_lane and not (is_multiplied or is_done_in_floats):
             return width
         return max(1, max(dtype.size, statement.result.dtype.size) * width / _REGISTER_BYTES)
     if isinstance(statement, (Load, Store)) and statement.index:

@@ -4,10 +4,24 @@ from __future__ import annotations
 
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Dim
-from ovl_tf.ir.nodes import Allocate, Block, Compute, If, Load, Loop, Store, Value, operand_dim
+from ovl_tf.ir.nodes import (
+    ENDLESS,
+    Allocate,
+    Block,
+    Compute,
+    Const,
+    If,
+    Load,
+    Loop,
+    Store,
+    Value,
+    operand_dim,
+)
 from ovl_tf.ir.types import int64
 
 _UNKNOWN_PASSES = 32
+
+SELDOM = Const(ENDLESS.value, int64)  # ENDLESS, for a loop that few workers enter
 
 
 class Bounded(Value):
@@ -24,6 +38,8 @@ def passes_of(loop: Loop, guess: int = _UNKNOWN_PASSES) -> Dim:
     """The loop's count, or a guess where data decide it."""
     if isinstance(loop.count, Bounded):
         return loop.count.most
+    if loop.count is SELDOM:
+        return 1
     count = operand_dim(loop.count) if loop.running is None else None
     return guess if count is None else count
 

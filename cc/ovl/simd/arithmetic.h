@@ -32,15 +32,28 @@ OVL_INLINE R sign(R x) {
   }
 }
 
-// Compilers turn a division by a constant into multiplications and shifts, and with a constant
-// divisor the guards here fold away.
+// Compilers turn a division by a constant into multiplications and shifts. By anything else, only
+// floats have a vector instruction; the quotient of two int32s as doubles truncates exactly.
+template <class R>
+OVL_INLINE R signed_quotient(R a, R b) {
+  if constexpr (sizeof(Element<R>) == 4) {
+    typedef double Doubles __attribute__((vector_size(2 * sizeof(R))));
+    if (!__builtin_constant_p(b[0])) {
+      return __builtin_convertvector(
+          __builtin_convertvector(a, Doubles) / __builtin_convertvector(b, Doubles), R);
+    }
+  }
+  return a / b;
+}
+
+// With a constant divisor the guards here fold away.
 template <class R>
 OVL_INLINE R divide(R a, R b) {
   if constexpr (internal::kIsFloat<Element<R>>) {
     return a / b;
   } else if constexpr (internal::kIsSigned<Element<R>>) {
     const R by_minus_one = R(b == -1);
-    const R quotient = a / (((b == 0) | (b == -1)) ? broadcast<R>(1) : b);
+    const R quotient = signed_quotient(a, ((b == 0) | (b == -1)) ? broadcast<R>(1) : b);
     return ((quotient ^ by_minus_one) - by_minus_one) & R(b != 0);
   } else {
     return a / (b == 0 ? broadcast<R>(1) : b) & R(b != 0);

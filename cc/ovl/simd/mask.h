@@ -148,6 +148,17 @@ OVL_INLINE Vec<T, N> where(All, Vec<T, N> a, Vec<T, N>) {
   return a;
 }
 
+// where(active, v, 0) for integers, without a blend.
+template <int Bytes, class T, int N>
+OVL_INLINE Vec<T, N> or_zero(Mask<Bytes, N> active, Vec<T, N> v) {
+  return internal::and_lanes(internal::resize<T>(Mask<sizeof(T), N>(active).lanes), v);
+}
+
+template <class T, int N>
+OVL_INLINE Vec<T, N> or_zero(All, Vec<T, N> v) {
+  return v;
+}
+
 // The condition is a Mask, a bool or All.
 template <class Condition, int A, int B, int N>
 OVL_INLINE internal::NarrowerMask<A, B, N> where(Condition condition, Mask<A, N> a, Mask<B, N> b) {
