@@ -1,10 +1,12 @@
 """Runs the tests of the language, passes, gradients and stdops with kernels built in other ways.
 
 Each configuration starts from an empty cache. Tests that need TensorFlow are skipped, and listed.
-A configuration that this machine cannot run is reported, and fails only if it was named.
+A CPU without AVX-512 emulates it, if Bochs is installed. A configuration that this machine cannot
+run is reported, and fails only if it was named.
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import shutil
@@ -12,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from emulator import bochs
 
 from ovl_tf.runtime import cpu
 
@@ -35,14 +39,20 @@ def require(program):
 
 
 def instruction_set(name):
-    if missing := cpu.INSTRUCTION_SETS[name].features - cpu.this_cpu().features:
-        raise Unavailable(f"this CPU lacks {', '.join(sorted(missing))}")
-    return {"OVL_TF_ISA": name}
+    missing = cpu.INSTRUCTION_SETS[name].features - cpu.this_cpu().features
+    if not missing:
+        return contextlib.nullcontext({"OVL_TF_ISA": name})
+    reason = f"this CPU lacks {', '.join(sorted(missing))}"
+    if name != "avx512" or not cpu.supported_instruction_sets():
+        raise Unavailable(reason)
+    if needs := bochs.what_is_missing():
+        raise Unavailable(f"{reason}, and emulating that needs {needs}")
+    return bochs.machine()
 
 
 def clang():
     require("clang++")
-    return {"CXX": "clang++"}
+    return contextlib.nullcontext({"CXX": "clang++"})
 
 
 def gcc_library(name):
@@ -58,7 +68,10 @@ def sanitizers():
     require("g++")
     gcc_library("libubsan.so")
     flags = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -g1"
-    return {
+    # The same checks, as calls. Inline, they take a long kernel over ten minutes to compile.
+    flags += " --param=asan-instrumentation-with-call-threshold=0"
+    flags += " --param=use-after-scope-direct-emission-threshold=0"
+    settings = {
         "CXX": f"env -u LD_PRELOAD g++ {flags}",
         # AddressSanitizer must load first, and must find C++'s `throw` as it does.
         "LD_PRELOAD": f"{gcc_library('libasan.so')}:{gcc_library('libstdc++.so')}",
@@ -66,6 +79,7 @@ def sanitizers():
         "ASAN_OPTIONS": "abort_on_error=1:detect_leaks=0:allocator_may_return_null=1",
         "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
     }
+    return contextlib.nullcontext(settings)
 
 
 CONFIGURATIONS = {
@@ -75,9 +89,9 @@ CONFIGURATIONS = {
 }
 
 
-def passes(settings, paths, workers):
+def passes(settings, options):
     with tempfile.TemporaryDirectory() as folder:
-        for module in ("tensorflow", "keras"):
+        for module in () if options.tensorflow else ("tensorflow", "keras"):
             Path(folder, f"{module}.py").write_text(STAND_IN)
         search_path = filter(None, [folder, os.environ.get("PYTHONPATH")])
         variables = {
@@ -87,8 +101,9 @@ def passes(settings, paths, workers):
             "PYTHONPATH": os.pathsep.join(search_path),
         }
         # Capturing the file descriptors would lose the report of a process that aborts.
-        options = ["-q", "-rfEs", "--capture=sys", f"--numprocesses={workers}"]
-        command = [sys.executable, "-m", "pytest", *options, *paths]
+        flags = ["-q", "-rfEs", "--capture=sys", f"--numprocesses={options.workers}"]
+        paths = options.tests or [TESTS / path for path in PATHS]
+        command = [sys.executable, "-m", "pytest", *flags, *paths]
         return subprocess.run(command, env=variables, check=False).returncode == 0
 
 
@@ -96,22 +111,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CONFIGURATIONS))
     parser.add_argument("--tests", nargs="+", metavar="PATH", help="run only these")
+    parser.add_argument("--tensorflow", action="store_true", help="skip no test for needing it")
     parser.add_argument("--workers", default="auto", help="the number of pytest processes")
     options = parser.parse_args()
     if unknown := set(options.names) - set(CONFIGURATIONS):
         known = ", ".join(CONFIGURATIONS)
         parser.error(f"no configuration is called {unknown.pop()}; there are {known}")
-    paths = options.tests or [TESTS / path for path in PATHS]
     outcomes, has_failed = {}, False
     for name in options.names or CONFIGURATIONS:
         try:
-            settings = CONFIGURATIONS[name]()
+            configuration = CONFIGURATIONS[name]()
         except Unavailable as reason:
             outcomes[name] = f"NOT RUN: {reason}"
             has_failed |= bool(options.names)
             continue
         print(f"\n{name}", flush=True)
-        has_passed = passes(settings, paths, options.workers)
+        with configuration as settings:
+            has_passed = passes(settings, options)
         outcomes[name] = "passed" if has_passed else "FAILED"
         has_failed |= not has_passed
     print("", *(f"{name:<12}{outcome}" for name, outcome in outcomes.items()), sep="\n")
