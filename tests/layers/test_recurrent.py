@@ -83,6 +83,26 @@ def test_cell_composed_of_operators_with_a_paired_gradient(rng):
     assert "While" not in " ".join(op_types(ours, x))
 
 
+def test_cell_whose_long_loop_becomes_two_kernels(rng):
+    @ovl.operator
+    def pooled(zx, zh, h, weights):
+        row, unit = ovl.position_in(h.shape)
+        total, new_h = ovl.variable(0, h.dtype), ovl.output_like(h)
+        for k in ovl.arange(weights.shape[0]):
+            total += weights[k] * (zx[row, unit] + h[row, unit])
+        new_h[row, unit] = total
+        return new_h
+
+    length, x = 1 << 16, rng.integers(9, size=(5, 3, 1))
+    states = [tf.TensorSpec([None, 1], tf.float32)] * 3
+    assert (
+        ovl.explain(pooled(*states, np.ones(length, "f4"))).kernels[0].cpp.count("OVL_KERNEL") > 1
+    )
+    params = {"weights": (length, keras.initializers.Constant(1 / length))}
+    layer = Recurrent(pooled, 1, params=params, kernel_initializer="ones", return_sequences=True)
+    np.testing.assert_array_equal(layer(x.astype("f4")), x.cumsum(axis=1))
+
+
 def test_paired_gradient_wins():
     cell = per_unit(lambda zx, zh, h, row, unit: ovl.floor(zx[row, unit]) + h[row, unit])
     ovl.gradient(cell)(lambda zx, zh, h, dy: (dy * 2.0, None, dy))
