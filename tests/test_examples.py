@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from examples import custom_cell, first_operator, language_model, tree_lstm
+from examples import (
+    bilinear_sampling,
+    custom_cell,
+    first_operator,
+    language_model,
+    soft_dtw,
+    tree_lstm,
+)
 
 
 def test_the_first_operator(capsys):
@@ -15,6 +22,16 @@ def test_the_first_operator(capsys):
     output = capsys.readouterr().out
     assert "= [-1.5  0.   0.   0.   1.5]" in output
     assert "values and gradients match" in output
+
+
+def test_soft_dtw(capsys):
+    soft_dtw.main((9, 11, 7))
+    assert "gradients match" in capsys.readouterr().out
+
+
+def test_bilinear_sampling(capsys):
+    bilinear_sampling.main((2, 5, 7, 9))
+    assert "gradients match" in capsys.readouterr().out
 
 
 def test_the_language_model_learns_a_file_and_continues_it(tmp_path, capsys):

@@ -100,6 +100,10 @@ class VectorPrinter(ScalarPrinter):
         yield
         self._mask = outer
 
+    def _define(self, value: Operand, text: str) -> None:
+        """Without `const`, which makes GCC slower on long kernels."""
+        self.line(f"auto {self.scalar(value)} = {text};")
+
     def _variable(self, buffer: Buffer) -> str:
         return self._partials.get(buffer) or self.name(buffer)
 
@@ -117,7 +121,7 @@ class VectorPrinter(ScalarPrinter):
                 self._narrower[statement.result] = source
             self._definitions[statement.result] = statement
             text = self.expression(statement, [self.vector(item) for item in statement.arguments])
-            self.line(f"const auto {self.name(statement.result)} = {text};")
+            self._define(statement.result, text)
 
     def _scan(self, update: Compute, variable: Buffer) -> None:
         before, after = self._scan_loads[variable], self.name(update.result)
@@ -126,8 +130,8 @@ class VectorPrinter(ScalarPrinter):
         identity = self.vector(self._region.accumulators[variable].identity(variable.dtype))
         items = f"ovl::where(active, {self.vector(item)}, {identity})"
         running = f"ovl::splat<kLanes>({carry}), ovl::scan({items}, {_combiner(primitive)})"
-        self.line(f"const auto {after} = ovl::{primitive.name}({running});")
-        self.line(f"const auto {self.scalar(before)} = ovl::shift_in({after}, {carry});")
+        self._define(update.result, f"ovl::{primitive.name}({running})")
+        self._define(before, f"ovl::shift_in({after}, {carry})")
         self.line(f"{carry} = ovl::lane({after}, kLanes - 1);")
 
     def _place(self, access: Load | Store) -> tuple[str, str]:
@@ -161,7 +165,7 @@ class VectorPrinter(ScalarPrinter):
             is_own = layout == "contiguous" and load.buffer in self._lanes.private
             mask = "ovl::All{}" if is_own else self._mask
             text = f"ovl::{functions.get(layout, 'gather')}({place}, {mask})"
-        return self.line(f"const auto {self.name(load.result)} = {text};")
+        return self._define(load.result, text)
 
     def store(self, store: Store) -> None:
         buffer = store.buffer

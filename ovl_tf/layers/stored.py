@@ -76,5 +76,5 @@ def _apply(step: Step, inputs: list[Input | Output]) -> list[Input | Output]:
     shapes = static_output_shapes(traced, tuple(item.sizes for item in inputs))
     rule = cast(Callable[[], Paired | None], step.rule)
     is_eager = all(item.is_eager for item in inputs)
-    application = Application(Specialisation(traced, shapes), inputs, is_eager, rule, None)
+    application = Application(Specialisation(traced, shapes), inputs, is_eager, rule)
     return [Output(application, number) for number in range(len(shapes))]
