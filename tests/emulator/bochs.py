@@ -3,6 +3,18 @@
 Python and the compiler stay outside. compile.sh puts proxy.cc in the place of each library, and
 that passes every call to guest.cc on a disk image. The guest has this machine's glibc and libmvec,
 and no network.
+
+Bochs 2.7 departs from Intel's manual in these instructions, so suspect it first where they appear.
+guest.cc steers around the first two. The next four fail test_simd.py with OVL_TEST_EXHAUSTIVE, and
+the last a few tests with clang++.
+
+    vrsqrt14     is wrong for odd powers of two
+    vgetmantpd   doubles its result for subnormals
+    vcvtps2ph    rounds ties away from even
+    vcvtusi2ss   drops the lowest bit from 2**31 up before it rounds, as does vcvtudq2ps
+    vcvttsd2usi  overflows at 2**63
+    vpinsrb      doubles a short displacement, in its EVEX form
+    vgatherdps   is illegal with its indices in a register above 15
 """
 
 import contextlib
@@ -20,6 +32,7 @@ HERE = Path(__file__).resolve().parent
 PACKAGES = "bochs bochsbios bochs-term vgabios isolinux syslinux-common genisoimage cpio"
 BOOT_LOADER = ("/usr/lib/ISOLINUX/isolinux.bin", "/usr/lib/syslinux/modules/bios/ldlinux.c32")
 BOOT_SECONDS = 600
+TOO_LARGE = "tests/passes/test_large.py::test_more_than_two_billion_elements"
 DISK_BYTES = 1024 * 16 * 63 * 512  # whole cylinders
 # Bochs gives a wrong size for the compacted XSAVE area, at which Linux would turn AVX off.
 LINUX_OPTIONS = "console=ttyS0 quiet clearcpuid=xsaves,xsavec mitigations=off cryptomgr.notests"
@@ -108,7 +121,9 @@ def machine():
         try:
             await_guest(emulator, folder)
             emulator.send_signal(signal.SIGSTOP)  # proxy.cc wakes it for each call
+            print(f"Left out, since Bochs has too little memory for it: {TOO_LARGE}", flush=True)
             yield {
+                "PYTEST_ADDOPTS": f"{os.environ.get('PYTEST_ADDOPTS', '')} --deselect={TOO_LARGE}",
                 "CXX": f"{shlex.quote(str(HERE / 'compile.sh'))} {os.environ.get('CXX', 'g++')}",
                 "OVL_TF_ISA": "native",
                 "OVL_TEST_EMULATOR_DISK": str(folder / "disk"),
@@ -117,7 +132,7 @@ def machine():
             libraries = len(list(folder.glob("*.so")))
             if not libraries:
                 raise RuntimeError("these tests built nothing for the emulated machine")
-            print(f"{libraries} libraries were built for AVX-512, and run by Bochs.")
+            print(f"{libraries} libraries were built for AVX-512, to run in Bochs.")
         finally:
             emulator.kill()
             emulator.wait()

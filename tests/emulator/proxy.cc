@@ -24,20 +24,27 @@ void Require(bool condition, const std::string& problem) {
   abort();
 }
 
+int64_t AwaitReplySize(int disk) {
+  int64_t size;
+  for (int waits = 0;; usleep(500)) {
+    Require(pread(disk, &size, 8, 0) == 8 && ++waits < 2'000'000, "it does not answer");
+    if (size < 0) return -size;
+  }
+}
+
 Message Exchange(const Message& request) {
   const int disk = open(getenv("OVL_TEST_EMULATOR_DISK"), O_RDWR | O_CLOEXEC);
   const pid_t emulator = atoi(getenv("OVL_TEST_EMULATOR_PID"));
   Require(flock(disk, LOCK_EX) == 0 && kill(emulator, SIGCONT) == 0, "it is not running");
+  AwaitReplySize(disk);  // to a caller that was killed, perhaps
   int64_t size = request.bytes.size();
   Require(kSector + size < lseek(disk, 0, SEEK_END), "the arrays do not fit on its disk");
   Require(pwrite(disk, request.bytes.data(), size, kSector) == size, "cannot write");
   Require(pwrite(disk, &size, 8, 0) == 8, "cannot write");
-  for (int waits = 0; size > 0; usleep(500)) {
-    Require(pread(disk, &size, 8, 0) == 8 && ++waits < 2'000'000, "it does not answer");
-  }
+  size = AwaitReplySize(disk);
   kill(emulator, SIGSTOP);  // or its polling would take a core
-  Message reply = {std::string(-size, 0)};
-  Require(pread(disk, reply.bytes.data(), -size, kSector) == -size, "cannot read");
+  Message reply = {std::string(size, 0)};
+  Require(pread(disk, reply.bytes.data(), size, kSector) == size, "cannot read");
   close(disk);
   return reply;
 }
