@@ -37,7 +37,9 @@ class CpuKernel:
         self._plan, self._kernel = plan, plan.kernel
         source.report_as(plan.originals)
         sizes = plan.interior[0].sizes if plan.interior else ()
-        self._interface = Interface(plan.kernel, lowered.program, source.spelling, sizes)
+        self._interface = Interface(
+            plan.kernel, lowered.program, source.spelling, sizes, plan.unfilled
+        )
         self._contended = [b for b in self._interface.summed if b not in lowered.uncontended]
         self._name = source.spelling.fresh(f"{plan.kernel.name}_kernel")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from ovl_tf.codegen.spelling import Spelling, c_type
 from ovl_tf.codegen.writer import Writer
@@ -59,7 +59,12 @@ class Interface:
     """What a kernel's function is given. `also` has the sizes that it uses outside the kernel."""
 
     def __init__(
-        self, kernel: Kernel, program: Program, spelling: Spelling, also: Iterable[Dim] = ()
+        self,
+        kernel: Kernel,
+        program: Program,
+        spelling: Spelling,
+        also: Iterable[Dim] = (),
+        unfilled: Container[Buffer] = (),
     ) -> None:
         statements = list(walk(kernel.body))
         accessed = {s.buffer for s in statements if isinstance(s, (Load, Store))}
@@ -71,6 +76,7 @@ class Interface:
         ]
         self.overwritten = {store.buffer for store in stores if not store.accumulate}
         self.locals = [s.buffer for s in statements if isinstance(s, Allocate) and s.buffer.shape]
+        self.unfilled = unfilled
         used: list[Dim] = [*kernel.grid, *(buffer.shape[0] for buffer in self.locals)]
         used += *sizes_in(kernel.body), *also
         found = (atom for dim in used for atom in dims.atoms(dim))
@@ -161,7 +167,7 @@ class ScalarPrinter:
         buffer, fill = allocate.buffer, self.scalar(allocate.fill)
         if buffer.is_variable:
             self.line(f"{c_type(buffer.dtype)} {self.name(buffer)} = {fill};")
-        else:
+        elif buffer not in self.interface.unfilled:
             size = self.source.spelling.dim(buffer.shape[0])
             self.line(f"ovl::fill({self.name(buffer)}, {size}, {fill});")
 

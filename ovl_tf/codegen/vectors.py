@@ -208,7 +208,7 @@ class VectorPrinter(ScalarPrinter):
         elif buffer.is_variable:
             fill = self.vector(allocate.fill)
             self.line(f"{_vector_type(buffer.dtype)} {self.name(buffer)} = {fill};")
-        else:
+        elif buffer not in self.interface.unfilled:
             size, fill = self.source.spelling.dim(buffer.shape[0]), self.vector(allocate.fill)
             self.line(f"ovl::fill_lanes<kLanes>({self.name(buffer)}, {size}, {fill});")
 

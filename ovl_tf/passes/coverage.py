@@ -1,26 +1,30 @@
-"""Finds the flat buffers that are written in full, and so need not be zeroed first."""
+"""Finds the flat buffers that are written in full, and so need not be filled first."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Call, Dim, Symbol
 from ovl_tf.ir.nodes import (
+    Allocate,
     Block,
     Buffer,
     Compute,
     If,
+    Kernel,
     Load,
     Loop,
     Operand,
     Program,
     Role,
+    Statement,
     Store,
     Value,
+    blocks,
     operand_dim,
     walk,
 )
@@ -63,6 +67,39 @@ def buffers_to_zero(program: Program) -> list[Buffer]:
     return [buffer for buffer in written if not covered.get(buffer)]
 
 
+def overwritten_locals(kernel: Kernel) -> set[Buffer]:
+    """The local tensors that the first statement to touch them writes in full, without reading."""
+    forms, overwritten = Forms(kernel.body), set()
+    for statement, buffers in _first_writers(kernel.body):
+        found: dict[Dim, set[tuple[Buffer, _Lattice]]] = {}
+        for buffer in buffers:
+            size = dims.product(buffer.shape)
+            view = _NotEmpty(size, forms)
+            if size not in found:
+                found[size] = _sure_stores((statement,), {}, view)
+            lattices = [lattice for target, lattice in found[size] if target is buffer]
+            if _fills(lattices, view.dim(size)):
+                overwritten.add(buffer)
+    return overwritten
+
+
+def _first_writers(block: Block) -> Iterator[tuple[Statement, set[Buffer]]]:
+    """Each statement that is the first to touch some local tensors, with those it only stores."""
+    untouched: set[Buffer] = set()
+    for statement in block:
+        for inner in blocks(statement):
+            yield from _first_writers(inner)
+        if isinstance(statement, Allocate) and statement.buffer.shape:
+            untouched.add(statement.buffer)
+        elif untouched:
+            accesses = [s for s in walk((statement,)) if isinstance(s, (Load, Store))]
+            touched = untouched & {s.buffer for s in accesses}
+            untouched -= touched
+            read = {s.buffer for s in accesses if isinstance(s, Load) or s.accumulate}
+            if touched - read:
+                yield statement, touched - read
+
+
 class _NotEmpty:
     """Sizes as they are where a buffer has elements: each of its factors is one plus a symbol."""
 
@@ -84,7 +121,7 @@ def _sure_stores(
     found = set()
     limits: dict[Operand, dict[Value, Dim]] = {}  # by the condition that a counter is below one
     for s in block:
-        if isinstance(s, Store) and s.index and s.buffer.role in _ZEROED:
+        if isinstance(s, Store) and s.index:
             offsets = _lattice_of(view.form(s.index[0]), counts)
             if offsets is not None:
                 found.add((s.buffer, offsets))

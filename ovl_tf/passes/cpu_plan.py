@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from ovl_tf.ir import dims
-from ovl_tf.ir.nodes import Check, Kernel, Loop, dim_operand
+from ovl_tf.ir.nodes import Buffer, Check, Kernel, Loop, dim_operand
+from ovl_tf.passes.coverage import overwritten_locals
 from ovl_tf.passes.cpu_interior import Interior, interior_of
 from ovl_tf.passes.cpu_jam import ROWS, jam_rows
 from ovl_tf.passes.cpu_narrow import narrow_loops
 from ovl_tf.passes.cpu_packing import pack_rows
+from ovl_tf.passes.cpu_prefetch import fetching_next_rows
 from ovl_tf.passes.cpu_reuse import reuse_between_loops
 from ovl_tf.passes.cpu_tiles import tile, with_stores_along_last_axis
 from ovl_tf.passes.vectorize import LoopPlanner, Region, obstacle_in, region_of
@@ -32,6 +34,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     interior: tuple[Interior, Region] | None = None  # if so, `workers` is for the edges alone
     originals: dict[Check, Check] = field(default_factory=dict)  # of checks that were copied
+    unfilled: set[Buffer] = field(default_factory=set)  # local tensors whose fill is never read
 
 
 def plan_kernel(kernel: Kernel, opt_level: int) -> Plan:
@@ -42,19 +45,20 @@ def plan_kernel(kernel: Kernel, opt_level: int) -> Plan:
     kernel = with_stores_along_last_axis(kernel)
     if not obstacle and (tiled := tile(kernel)):
         loops = {s: region_of(s.body, s.index, passes_of(s), {})[0] for s in tiled.loops}
-        return Plan(tiled.kernel, None, loops, ["vectorised across workers, in tiles"])
+        notes = ["vectorised across workers, in tiles"]
+        return Plan(tiled.kernel, None, loops, notes, unfilled=tiled.copies)
     jammed = jam_rows(kernel)
     plan = _cheapest(jammed, obstacle, opt_level)
     if jammed is not kernel:
         plan.notes.append(f"{ROWS} rows of workers share their loads")
-    return plan
+    return replace(plan, unfilled=overwritten_locals(plan.kernel))
 
 
 def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int) -> Plan:
     scalar = reuse_between_loops(kernel)
     planner = LoopPlanner(scalar, opt_level >= 2)
     cost = planner.cost(scalar.body) * math.prod(map(extent, kernel.grid))
-    best = Plan(scalar, None, planner.regions, planner.notes)
+    best = Plan(scalar, None, fetching_next_rows(scalar, planner.regions), planner.notes)
     for plan, steps in () if obstacle else _ways_across_workers(kernel):
         steps *= math.prod(map(extent, plan.kernel.grid[:-1]))
         if steps < cost:

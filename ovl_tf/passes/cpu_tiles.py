@@ -45,6 +45,7 @@ _MAX_STAGED = 4
 class Tiled(NamedTuple):
     kernel: Kernel  # a worker for each tile
     loops: list[Loop]  # whose passes are independent
+    copies: set[Buffer]  # which are only read where they have been written
 
 
 def with_stores_along_last_axis(kernel: Kernel) -> Kernel:
@@ -124,12 +125,14 @@ class _Tiler:
         with self._builder.block() as body:
             rows.measure(self._builder)
             columns.measure(self._builder)
-            self._run_workers({load: self._stage(load) for load in staged})
+            copies = {load: self._stage(load) for load in staged}
+            self._run_workers(copies)
         grid = *(kernel.grid[k] for k in self._others), rows.tiles, columns.tiles
         position = *(kernel.position[k] for k in self._others), rows.tile, columns.tile
         pruned = prune(Kernel(kernel.name, grid, position, tuple(body)))
-        inner = [s for s in walk(pruned.body) if isinstance(s, Loop)]
-        return Tiled(pruned, [s for s in inner if not any(isinstance(t, Loop) for t in s.body)])
+        loops = [s for s in walk(pruned.body) if isinstance(s, Loop)]
+        innermost = [s for s in loops if not any(isinstance(t, Loop) for t in s.body)]
+        return Tiled(pruned, innermost, set(copies.values()))
 
     def _slot(self, row: Value, column: Value) -> tuple[Operand]:
         return ((Term(self._builder, column) * self._pitch + row).operand,)

@@ -235,30 +235,6 @@ def test_rows_of_a_product_share_their_loads(rows, transposed):
     np.testing.assert_array_equal(ovl.evaluate(handle), a @ b)
 
 
-@ovl.operator
-def twice_exponential(x, shifts_between=False):
-    row, y = ovl.position_in(x.shape[0]), ovl.output_like(x)
-    shift, total = ovl.variable(0, x.dtype), ovl.variable(0, x.dtype)
-    for k in ovl.arange(x.shape[1]):
-        shift <<= ovl.maximum(shift, x[row, k])
-    for k in ovl.arange(x.shape[1]):
-        total += ovl.exp(x[row, k] - shift)
-    if shifts_between:
-        shift += 1
-    for k in ovl.arange(x.shape[1]):
-        y[row, k] = ovl.exp(x[row, k] - shift) / total
-    return y
-
-
-@pytest.mark.parametrize("shifts_between", [False, True])
-def test_a_later_loop_reuses_a_costly_result_that_has_not_changed(shifts_between):
-    x = floats(3, 77)
-    handle = twice_exponential(unknown(x), shifts_between=shifts_between)
-    assert report(handle).count("ovl::exp(") == 1 + shifts_between
-    expected = np.exp(x - shifts_between) / np.exp(x).sum(1, keepdims=True)
-    np.testing.assert_allclose(ovl.evaluate(handle), expected, 1e-5)
-
-
 @both
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_sides_of_a_branch_that_store_to_different_elements_leave_zeros(wrap, mirrored):

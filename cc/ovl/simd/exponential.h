@@ -99,6 +99,14 @@ OVL_INLINE R exp(R x) {
   x = clamp(x, C::kUnderflow, C::kOverflow);
   const R rounded = multiply_add(x, broadcast<R>(T(1 / kLn2)), broadcast<R>(kRound));
   const R r = add_ln2_multiple(x, rounded - kRound, -1);
+#ifdef OVL_AVX512
+  // One instruction gives the same bits.
+  if constexpr (sizeof(R) == 64 && sizeof(T) == 4) {
+    return _mm512_scalef_ps(scaled_exp(r, 1), rounded - kRound);
+  } else if constexpr (sizeof(R) == 64) {
+    return _mm512_scalef_pd(scaled_exp(r, 1), rounded - kRound);
+  }
+#endif
   const auto exponents = UnsignedLike<R>(rounded);
   const auto first = exponents >> 1;
   return scaled_exp(r, 1) * power_of_two<R>(first) * power_of_two<R>(exponents - first);
