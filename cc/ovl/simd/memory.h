@@ -209,6 +209,30 @@ OVL_INLINE void spill(T (&lanes)[N], Vec<T, N> v) {
   asm("" : "+m"(lanes));
 }
 
+// Calls visit(k, offset) for each active lane in order. Among stores to unknown places, spilled
+// lanes are slow to come back, so whole vectors are taken apart in registers, 64 bits at a time.
+template <int First = 0, class Offset, int N, class Active, class Visit>
+OVL_INLINE void for_each_offset(Vec<Offset, N> offsets, Active active, Visit visit) {
+  if constexpr (!kSame<Active, All> || sizeof(Offset) < 4) {
+    Offset at[N];
+    spill(at, offsets);
+    for_each_active<N>(active, [&](int k) { visit(k, at[k]); });
+  } else if constexpr (Vec<Offset, N>::kSplit) {
+    for_each_offset<First>(offsets.low, active, visit);
+    for_each_offset<First + N / 2>(offsets.high, active, visit);
+  } else {
+    constexpr int kInWord = 8 / sizeof(Offset);
+    const auto words = reg::Register<int64_t, sizeof(offsets.raw)>(offsets.raw);
+#pragma GCC unroll 8
+    for (int k = 0; k < N; k += kInWord) {
+      int64_t word = words[k / kInWord];
+      asm("" : "+r"(word));
+      visit(First + k, Offset(word));
+      if constexpr (kInWord == 2) visit(First + k + 1, Offset(word >> 32));
+    }
+  }
+}
+
 template <class T, class Offset, int N, class Active>
 OVL_INLINE Vec<T, N> read_at(const T* p, Vec<Offset, N> offsets, Active active) {
   if constexpr (kSame<Active, All>) {
@@ -276,11 +300,10 @@ OVL_INLINE void store_strided(S* p, int64_t stride, Value value, Active active) 
 // Where offsets repeat, the last active lane wins.
 template <class S, class Offset, int N, class Value, class Active>
 OVL_INLINE void scatter(S* p, Vec<Offset, N> offsets, Value value, Active active) {
-  Offset at[N];
   internal::RawOf<S> lanes[N];
-  internal::spill(at, offsets);
   internal::write(lanes, internal::encode<S>(value));
-  internal::for_each_active<N>(active, [&](int k) { internal::as_raw(p)[at[k]] = lanes[k]; });
+  internal::for_each_offset(offsets, active,
+                            [&](int k, Offset at) { internal::as_raw(p)[at] = lanes[k]; });
 }
 
 // Neither accumulation is atomic.
@@ -291,11 +314,10 @@ OVL_INLINE void add_to(T* p, Vec<T, N> value, Active active) {
 
 template <class T, class Offset, int N, class Active>
 OVL_INLINE void scatter_add(T* p, Vec<Offset, N> offsets, Vec<T, N> value, Active active) {
-  Offset at[N];
   T lanes[N];
-  internal::spill(at, offsets);
   internal::write(lanes, value);
-  internal::for_each_active<N>(active, [&](int k) { p[at[k]] = add(p[at[k]], lanes[k]); });
+  internal::for_each_offset(offsets, active,
+                            [&](int k, Offset at) { p[at] = add(p[at], lanes[k]); });
 }
 
 }  // namespace ovl
