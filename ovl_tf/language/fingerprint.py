@@ -10,7 +10,7 @@ import dis
 import enum
 import functools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -46,12 +46,11 @@ class _Opaque(Exception):
     pass
 
 
-def fingerprint(value: Any) -> Hashable | None:
+def fingerprint(*values: Any) -> Hashable | None:
     try:
-        summary: Hashable = _summarise(value, {})
+        return _summarise_all(None, values, {})
     except (_Opaque, RecursionError):
         return None
-    return summary
 
 
 class _Code:
@@ -93,43 +92,46 @@ def _is_library(module: Hashable) -> bool:
     return parts[0] in _LIBRARIES and "random" not in parts
 
 
-def _summarise(value: Any, seen: dict[int, tuple[int, Any]]) -> Any:
-    kind = type(value)
-    if kind in _ATOMS:
-        return kind, value
-    if kind is float:
-        return value.hex()
-    if kind is ModuleType and _is_library(value.__name__):
-        return value
-    if id(value) in seen:
-        return seen[id(value)][0]
-    if len(seen) > _MAX_OBJECTS:
+def _summarise_all(label: Any, values: Collection[Any], seen: dict[int, Any]) -> Hashable:
+    """Every eager call comes through here, so plain values cost no further call."""
+    if len(values) > _MAX_OBJECTS or len(seen) > _MAX_OBJECTS:
         raise _Opaque
-    seen[id(value)] = len(seen), value
-    if kind is FunctionType:
-        return _function(value, seen)
-    label, parts = _take_apart(value)
-    if len(parts) > _MAX_OBJECTS:
-        raise _Opaque
-    return label, *[_summarise(part, seen) for part in parts]
+    summary = [label]
+    for value in values:
+        kind = type(value)
+        if kind in _ATOMS:
+            summary.append((kind, value))
+        elif kind is float:
+            summary.append(value.hex())
+        elif kind is ModuleType and _is_library(value.__name__):
+            summary.append(value)
+        elif id(value) in seen:
+            summary.append(seen[id(value)][0])
+        else:
+            seen[id(value)] = len(seen), value
+            name, parts = _function(value) if kind is FunctionType else _take_apart(value)
+            summary.append(_summarise_all(name, parts, seen))
+    return tuple(summary)
 
 
-def _function(function: FunctionType, seen: dict[int, tuple[int, Any]]) -> Hashable:
-    code, scope = _code(function.__code__), function.__globals__
+def _function(function: FunctionType) -> tuple[_Code, list[Any]]:
+    code, scope, cells = _code(function.__code__), function.__globals__, function.__closure__
     try:
-        parts = [cell.cell_contents for cell in function.__closure__ or ()]
+        parts = [cell.cell_contents for cell in cells] if cells else []
     except ValueError:
         raise _Opaque from None
     if not _is_library(scope.get("__name__")):
         if code.may_change:
             raise _Opaque
         # A name that is not there is a built-in.
-        parts += [scope.get(name, ...) for name in code.globals]
-        parts += [sys.modules.get(name, _MISSING) for name in code.imports]
+        for name in code.globals:
+            parts.append(scope.get(name, ...))
+        for name in code.imports:
+            parts.append(sys.modules.get(name, _MISSING))
         parts += function.__defaults__ or ()
         if function.__kwdefaults__ or function.__dict__:
             parts += function.__kwdefaults__, function.__dict__
-    return code, *[_summarise(part, seen) for part in parts]
+    return code, parts
 
 
 def _take_apart(value: Any) -> tuple[Any, Any]:

@@ -72,32 +72,31 @@ class OperatorFunction:
                         here(),
                     )
         inputs: list[Input | Output] = []
-        is_eager = True
-        for name, value in zip(names, arguments, strict=True):
-            item = _take(value, name, arguments)
-            is_eager = is_eager and item.is_eager
+        sizes, kinds, is_eager = [], [], True
+        for number, value in enumerate(arguments):
+            if isinstance(value, Lazy):
+                item: Input | Output = value._only_output()
+            else:
+                item = read_input(value, names[number], arguments)
             inputs.append(item)
-        shapes = tuple([item.sizes for item in inputs])
-        kinds = tuple([(item.dtype, len(item.sizes)) for item in inputs])
-
-        source = (self.function, *constants, *constants.values())
-        mark = fingerprint(source)
-        key = mark or getattr(self.function, "__code__", None), self.name, self.is_gradient, kinds
+            sizes.append(item.sizes)
+            kinds.append((item.dtype, len(item.sizes)))
+            is_eager = is_eager and item.is_eager
+        shapes, mark = tuple(sizes), self._mark(constants)
+        key = mark or getattr(self.function, "__code__", None), self.name, self.is_gradient, *kinds
         family = _families.get(key) or _families.setdefault(key, Family())
         specialisation = family.known.get((shapes, is_eager))
         if specialisation is None:
             subject = Subject(
                 self.name,
-                lambda tensors: self.parameters.call(self.function, tensors, constants),
+                functools.partial(self.parameters.call, self.function, constants=constants),
                 definition_of(self.function),
                 names,
-                [item.dtype for item in inputs],
+                [dtype for dtype, _ in kinds],
                 self.is_gradient,
             )
-            # A function that changes what it can see has to run every time.
-            specialisation = family.specialise(
-                subject, shapes, is_eager, lambda: mark is not None and mark == fingerprint(source)
-            )
+            is_repeatable = functools.partial(self._still_has, mark, constants)
+            specialisation = family.specialise(subject, shapes, is_eager, is_repeatable)
         pairing = Pairing(self, constants, specialisation, shapes, is_eager)
         application = Application(specialisation, inputs, is_eager, pairing)
         framework = hooks.framework()
@@ -105,15 +104,18 @@ class OperatorFunction:
             _mark_tapes(application, framework)
         return application
 
+    def _mark(self, constants: dict[str, Any]) -> Hashable | None:
+        return fingerprint(self.function, *constants, *constants.values())
+
+    def _still_has(self, mark: Hashable | None, constants: dict[str, Any]) -> bool:
+        """A function that changes what it can see has to run every time."""
+        return mark is not None and mark == self._mark(constants)
+
     def _fingerprint_parts(self) -> tuple[Any, ...]:
         return self.function, self.name, self.is_gradient, self.gradient
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
-
-
-def _take(value: Any, name: str, beside: Sequence[Any]) -> Input | Output:
-    return value._only_output() if isinstance(value, Lazy) else read_input(value, name, beside)
 
 
 def _mark_tapes(application: Application, framework: hooks.Framework) -> None:

@@ -60,7 +60,7 @@ class Pairing:
     def __call__(self) -> Paired | None:
         function = self._operator.gradient
         if self._paired is None and function is not None:
-            mark = fingerprint((function, self.constants))
+            mark = fingerprint(function, self.constants)
             key = mark, self._specialisation.traced.program, self._shapes, self._is_eager
             self._paired = _graphs.get(key)
             if self._paired is None:

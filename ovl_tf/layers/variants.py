@@ -120,7 +120,7 @@ def _widened(
 def _outline(variant: Variant) -> object:
     graph = variant.graph
     steps = [
-        (step.program.name, repr(step.inputs), fingerprint((cast(Pairing, step.rule).constants,)))
+        (step.program.name, repr(step.inputs), fingerprint(cast(Pairing, step.rule).constants))
         for step in graph.steps
     ]
     return steps, graph.outputs, result_kinds(graph, [spec.kind for spec in variant.arguments])

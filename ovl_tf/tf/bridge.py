@@ -25,7 +25,7 @@ class _Tapes(NamedTuple):
 def read(value: Any) -> Input | None:
     if type(value) is private.EagerTensor:
         dtype = _DTYPES.get(private.eager_type_number(value)) or _unsupported(value)
-        return Input(value, dtype, private.eager_shape(value), tf.executing_eagerly())
+        return Input(value, dtype, private.eager_shape(value), private.is_eager())
     if isinstance(value, (list, tuple)):
         if not any(map(_is_tensor_like, tf.nest.flatten(value))):
             return None

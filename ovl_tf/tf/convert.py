@@ -16,8 +16,10 @@ def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
     check_opt_level(opt_level)
     if isinstance(outs, Handle):
         # One operator on plain tensors is the eager case that has to be quick.
-        application = outs._application
-        inputs = [bridge.tensor_of(item) for item in application.inputs if isinstance(item, Input)]
+        application, inputs = outs._application, []
+        for item in application.inputs:
+            if isinstance(item, Input):
+                inputs.append(bridge.tensor_of(item))
         if len(inputs) == len(application.inputs):
             bridge.check_tapes(application)
             step = Step(application.program, (), application.paired)

@@ -29,7 +29,7 @@ def _registered(program: Program, rule: Rule | None, opt_level: int) -> registry
 
 def call_step(step: Step, inputs: Sequence[Any], opt_level: int) -> list[Any]:
     # An eager call that no tape sees is never differentiated, so its gradient is not traced.
-    is_plain = not private.is_recording() and tf.executing_eagerly()
+    is_plain = not private.is_recording() and private.is_eager()
     op = _registered(step.program, None if is_plain else step.rule(), opt_level)
     return private.call_op(op.name, inputs, op.attributes, op.notes)
 

@@ -21,14 +21,13 @@ EagerTensor = ops.EagerTensor
 is_recording: Callable[[], bool] = lambda: not pywrap_tfe.TFE_Py_TapeSetIsEmpty()  # noqa: E731
 stop_recording: Callable[[], AbstractContextManager[object]] = record.stop_recording
 variable_accessed: Callable[[Any], None] = tape.variable_accessed
+eager_shape: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
+eager_type_number: Callable[[Any], int] = EagerTensor._datatype_enum
 
 
-def eager_shape(tensor: Any) -> tuple[int, ...]:
-    return tensor._shape_tuple()  # type: ignore[no-any-return]
-
-
-def eager_type_number(tensor: Any) -> int:
-    return tensor._datatype_enum()  # type: ignore[no-any-return]
+def is_eager() -> bool:
+    """`tf.executing_eagerly`, without its layers of calls."""
+    return (context._context or context.context())._thread_local_data.is_eager  # type: ignore[no-any-return]
 
 
 def autograph_disabled() -> AbstractContextManager[object]:
@@ -47,7 +46,7 @@ def call_op(
     """
     current = context._context or context.context()
     if current._thread_local_data.is_eager:
-        flat = [item for pair in attributes.items() for item in pair]
+        flat = [item for pair in attributes.items() for item in pair] if attributes else ()
         try:
             result = pywrap_tfe.TFE_Py_FastPathExecute(current, op_type, None, *inputs, *flat)
         except core._NotOkStatusException as error:
