@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from cc.test_simd_support import (
+from cc.simd_targets import (
     AVX2,
     BOOL,
     FLOATS,

@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 import pytest
-from cc.test_simd_support import (
+from cc.simd_targets import (
     AVX2,
     BOOL,
     FLOATS,

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from cc.test_simd_support import AVX2
+from cc.simd_targets import AVX2
 
 KERNEL = """
 #include "ovl/simd.h"

@@ -1,4 +1,4 @@
-"""Builds test_simd_driver.cc for each target, with the cases that a test module asks for."""
+"""Builds simd_driver.cc for each target, with the cases that a test module asks for."""
 
 import ctypes
 import dataclasses
@@ -97,7 +97,7 @@ class Driver:
     def __init__(self, target, cases, folder):
         self.target = target
         lines = [f"CASE({name}, {call})" for name, call in cases.items()]
-        self.path = target.build("\n".join(['#include "test_simd_driver.cc"', *lines, ""]), folder)
+        self.path = target.build("\n".join(['#include "simd_driver.cc"', *lines, ""]), folder)
         can_run = target.runs_here() or target.is_emulated()
         self.library = ctypes.CDLL(str(self.path)) if can_run else None
 
