@@ -34,7 +34,7 @@ _LIBRARIES = frozenset(
 )
 _CHANGING_BUILTINS = frozenset(("eval", "exec", "globals", "input", "open"))
 _CHANGING_ATTRIBUTES = frozenset(("floatx", "fromfile", "genfromtxt", "load", "loadtxt", "random"))
-_ATOMS = frozenset((bool, int, str, bytes, type(None), type(...), range, DType))
+_ATOMS = frozenset((bool, int, str, bytes, type(None), type(...), DType))
 _DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _MAX_OBJECTS = 400
@@ -58,11 +58,14 @@ class _Code:
 
     def __init__(self, code: CodeType) -> None:
         self._code = code  # keeps its id taken
-        instructions = list(_instructions(code))
+        instructions = [i for i in _instructions(code) if i.opname != "EXTENDED_ARG"]
         self.globals = {i.argval: None for i in instructions if i.opname in _GLOBAL_LOADS}
-        self.imports = [i.argval for i in instructions if i.opname == "IMPORT_NAME"]
+        imports = [k for k, i in enumerate(instructions) if i.opname == "IMPORT_NAME"]
+        modules = [instructions[k].argval for k in imports]
+        self.imports = [*modules, *(name.partition(".")[0] for name in modules if "." in name)]
+        has_relative_import = any(instructions[k - 2].argval for k in imports)
         attributes = {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-        self.may_change = bool(
+        self.may_change = has_relative_import or bool(
             attributes & _CHANGING_ATTRIBUTES or self.globals.keys() & _CHANGING_BUILTINS
         )
 
@@ -144,11 +147,12 @@ def _take_apart(value: Any) -> tuple[Any, Any]:
     if hasattr(kind, "_fingerprint_parts"):
         return kind, value._fingerprint_parts()
     if isinstance(value, (np.generic, np.ndarray)):
-        if value.nbytes > _MAX_ARRAY_BYTES or value.dtype.hasobject:
+        if value.nbytes > _MAX_ARRAY_BYTES or value.dtype.hasobject or hasattr(value, "__dict__"):
             raise _Opaque
         return (kind, value.dtype, value.shape, value.tobytes()), ()
     if isinstance(value, enum.Enum):
-        return (kind, value), (value.value, *_methods(kind))
+        own = {name: item for name, item in vars(value).items() if not name.endswith("_")}
+        return (kind, value), (value.value, own, _additions(kind))
     if isinstance(value, (np.dtype, *_DESCRIPTORS)) or hasattr(kind, "as_numpy_dtype"):
         return (kind, value), ()
     if kind is BuiltinFunctionType:
@@ -157,7 +161,7 @@ def _take_apart(value: Any) -> tuple[Any, Any]:
         return kind, (value.__func__, value.__self__)
     if kind is functools.partial:
         return kind, (value.func, value.args, value.keywords)
-    if kind is slice:
+    if kind in (slice, range):
         return kind, (value.start, value.stop, value.step)
     if kind in (staticmethod, classmethod, property):
         return kind, (value.fget if kind is property else value.__func__,)
@@ -166,9 +170,10 @@ def _take_apart(value: Any) -> tuple[Any, Any]:
             raise _Opaque
         return value, ()
     if kind is ModuleType:
-        return value, [item for name, item in vars(value).items() if not name.startswith("__")]
+        members = {name: item for name, item in vars(value).items() if not name.startswith("__")}
+        return (value, *members), members.values()
     if isinstance(value, type):
-        return value, [] if _is_library(value.__module__) else _class_parts(value)
+        return (value, ()) if _is_library(value.__module__) else _class(value)
     return _instance(value)
 
 
@@ -178,18 +183,24 @@ def _library_object(value: Hashable, module: str | None) -> tuple[Any, Any]:
     return value, ()
 
 
-def _class_parts(cls: type) -> list[Any]:
-    members = (
-        member
+def _class(cls: type) -> tuple[Any, Any]:
+    members = {
+        name: member
         for name, member in vars(cls).items()
         if (not name.startswith("__") and name != "_abc_impl") or _is_users_method(member)
-    )
-    return [*cls.__bases__, *members]
+    }
+    return (cls, *members), [type(cls), *cls.__bases__, *members.values()]
 
 
-def _methods(cls: type) -> list[Any]:
+def _additions(cls: type) -> list[tuple[str, Any]]:
+    """The methods and data that a user gave an enum or a named tuple, without its machinery."""
+
+    def is_data(name: str, member: Any) -> bool:
+        return not (name.endswith("_") or hasattr(member, "__get__") or isinstance(member, cls))
+
     own = (base for base in cls.__mro__ if not _is_library(base.__module__))
-    return [member for base in own for member in vars(base).values() if _is_users_method(member)]
+    items = (item for base in own for item in vars(base).items())
+    return [item for item in items if is_data(*item) or _is_users_method(item[1])]
 
 
 def _is_users_method(member: Any) -> bool:
@@ -205,9 +216,8 @@ def _instance(value: Any) -> tuple[Any, Any]:
     kind = type(value)
     base = next(c for c in kind.__mro__ if c.__module__ in ("builtins", "types"))
     if base in (int, float, tuple, list):
-        # The class of a named tuple is mostly machinery.
-        added = _methods(kind) if hasattr(kind, "_fields") else (kind,)
-        return kind, (base(value), getattr(value, "__dict__", None), *added)
+        added = _additions(kind) if hasattr(kind, "_fields") else kind
+        return kind, (base(value), getattr(value, "__dict__", None), added)
     # Attributes must be all there is to it.
     own = [c for c in kind.__mro__ if not _is_library(c.__module__)]
     slotted = any(

@@ -21,8 +21,8 @@ from ovl_tf.language.recent import Recent
 from ovl_tf.language.settling import Family
 from ovl_tf.language.tracing import Subject, definition_of
 
-# Tensors that are looked at again, in case a tape starts to watch one after its use.
-_MAX_UNWATCHED = 32
+# Tensors at each end of a chain that are looked at again, in case a tape starts to watch one late.
+_UNWATCHED = 16
 
 _families: Recent[Hashable, Family] = Recent(1024)
 
@@ -129,7 +129,8 @@ def _mark_tapes(application: Application, framework: hooks.Framework) -> None:
     }
     items = list(tensors.values())
     application.tapes = framework.mark_tapes(items)
-    application.unwatched = items[:_MAX_UNWATCHED] if application.tapes is None else ()
+    del items[_UNWATCHED:-_UNWATCHED]
+    application.unwatched = items if application.tapes is None else ()
 
 
 @overload

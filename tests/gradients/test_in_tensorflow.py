@@ -167,7 +167,8 @@ def test_handle_made_eagerly_from_a_variable_and_converted_in_a_function():
     assert (cube, tape.gradient(cube, variable), *inside) == (8, 12, 12)
 
 
-def test_a_chain_under_a_tape_is_not_walked_again_but_a_late_watch_counts(monkeypatch):
+@pytest.mark.parametrize("watched", [0, -1])
+def test_a_chain_under_a_tape_is_not_walked_again_but_a_late_watch_counts(monkeypatch, watched):
     walked, walk = [], operators.applications_behind
 
     def counted(*arguments):
@@ -176,11 +177,11 @@ def test_a_chain_under_a_tape_is_not_walked_again_but_a_late_watch_counts(monkey
         return found
 
     monkeypatch.setattr(operators, "applications_behind", counted)
-    handle = x = tf.constant(1.0)
+    handle, *terms = tensors = [tf.constant(float(k)) for k in range(101)]
     with tf.GradientTape() as tape:
-        for _ in range(100):
-            handle = stdops.add(handle, tf.constant(1.0))
-        tape.watch(x)
+        for term in terms:
+            handle = stdops.add(handle, term)
+        tape.watch(tensors[watched])
         handle = stdops.neg(handle)
     assert len(walked) == 100
     with pytest.raises(RuntimeError, match="gradient would be lost"):

@@ -138,6 +138,56 @@ def test_changed_attribute(make):
         assert traced(lambda: holder.value) == value
 
 
+@pytest.mark.parametrize(
+    ("holder", "owner"),
+    [
+        (Record(0), Record),
+        (Mode.ONLY, Mode),
+        (Mode.ONLY, Mode.ONLY),
+        (made := type("Maker", (type,), {})("Made", (), {}), type(made)),
+    ],
+)
+def test_changed_attribute_of_a_record_an_enum_or_a_metaclass(holder, owner, monkeypatch):
+    for value in (1, 2):
+        monkeypatch.setattr(owner, "gain", value, raising=False)
+        assert traced(lambda: holder.gain) == value
+
+
+@pytest.mark.parametrize("holder", [types.ModuleType("settings"), type("Options", (), {})])
+def test_renamed_attribute(holder):
+    holder.before = 1
+    assert traced(lambda: getattr(holder, "after", 5)) == 5
+    holder.after = 1
+    del holder.before
+    assert traced(lambda: getattr(holder, "after", 5)) == 1
+
+
+@pytest.mark.parametrize(
+    "body", ["import outer.math; return outer.GAIN", "from .math import GAIN; return GAIN"]
+)
+def test_changed_module_that_is_imported_inside(body, monkeypatch):
+    modules = [types.ModuleType(name) for name in ("outer", "outer.math")]
+    for module in modules:
+        module.GAIN = 1
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    scope = {"__name__": "outer.kernels", "__package__": "outer"}
+    exec(f"def source(): {body}", scope)
+    assert traced(scope["source"]) == 1
+    modules[body.startswith("from")].GAIN = 2
+    assert traced(scope["source"]) == 2
+
+
+def test_changed_mask():
+    array = np.ma.array([1.0, 2.0], mask=False, fill_value=2.0)
+    assert traced(lambda: array.sum()) == 3
+    array.mask[1] = True
+    assert traced(lambda: array.sum()) == 1
+
+
+def test_records_enums_and_ranges_can_be_compared():
+    assert fingerprint(Record(0), Mode.ONLY, Settings(1), range(3)) is not None
+
+
 @pytest.mark.parametrize("holder", [[0], {0: 0}, np.zeros(1), np.zeros(10_000), bytearray(1)])
 def test_changed_element(holder):
     for value in (1, 2):
@@ -158,6 +208,7 @@ def test_random_numbers_are_drawn_each_time(rng):
 
 def test_equal_constants_of_other_types_or_signs():
     constants = [1, 1.0, True, 0.0, -0.0, np.float32(1), (1,), [1], (1.0,), "1"]
+    constants += [range(1), range(0, 1, 2)]
     assert len({fingerprint(constant) for constant in constants}) == len(constants)
 
 
