@@ -41,7 +41,8 @@ def _condition(rng, a, b):
 def while_operator(starts, table, seed=0):
     rng, i = random.Random(seed), ovl.position_in(starts.shape[1])
     variables = [ovl.variable(starts[k, i]) for k in range(2)]
-    leaves = [*variables, *variables, starts[2, i], i, table.shape[0]]
+    size = ovl.cast(table.shape[0], ovl.int64)  # a bare size must divide evenly
+    leaves = [*variables, *variables, starts[2, i], i, size]
     left, history = ovl.variable(i % 9), ovl.output([9, starts.shape[1]], ovl.int64)
 
     def assign():

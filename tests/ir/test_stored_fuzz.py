@@ -21,7 +21,7 @@ from ovl_tf.codegen.recurrence import emit_recurrence
 from ovl_tf.codegen.unit import emit_cpu_unit
 from ovl_tf.errors import ConflictingStoreError, OperatorError, StoredOperatorError
 from ovl_tf.ir import primitives
-from ovl_tf.ir.interpreter import _Interpreter
+from ovl_tf.ir.interpreter import _Interpreter, interpret
 from ovl_tf.ir.stored.documents import read_op, reading
 from ovl_tf.passes.pipeline import lower
 from ovl_tf.runtime.evaluate import run_graph
@@ -146,7 +146,7 @@ def as_lowered(program, inputs):
 @SEEDS
 def test_mutated_structure(seed):
     choose, (sealed, arrays) = random.Random(seed), sample(seed)
-    sound = [(loaded(sealed), outcome(loaded(sealed), arrays, as_written))]
+    sound = [(loaded(sealed), outcome(loaded(sealed), arrays, interpret))]
     for _ in range(20 if seed % 2 == 0 else 100):
 
         def edit(document):
