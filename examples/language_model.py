@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -151,10 +153,16 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def help_topics() -> str:
+    """Without tables and runs of spaces, in which a sample gets stuck."""
+    text = re.sub(r"(?m)^ *(\|.*\||\+[-=+]+)\n", "", "\n".join(topics.values()))
+    return re.sub(" +", " ", text)
+
+
 def read_text(path: Path | None, encoding: str, length: int) -> str:
     """Raises ValueError, with a message for the user, if there is no text to train on."""
     try:
-        text = "\n".join(topics.values()) if path is None else path.read_text(encoding)
+        text = help_topics() if path is None else path.read_text(encoding)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except (UnicodeError, LookupError) as error:
@@ -204,6 +212,7 @@ def train(
             keras.callbacks.LambdaCallback(on_epoch_end=print_sample),
         ],
         shuffle=False,
+        verbose=1 if sys.stdout.isatty() else 2,
     )
     return history.history["val_loss"][-1], statistics.median(timer.seconds)
 
