@@ -107,3 +107,9 @@ def test_bad_input_to_the_language_model(contents, flags, message, tmp_path, cap
     with pytest.raises(SystemExit, match="2"):
         language_model.main(["--text", str(tmp_path / "text"), *flags])
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_the_default_text_has_no_padding_for_a_sample_to_stick_in():
+    text = language_model.help_topics()
+    assert len(text) > 100_000 and "  " not in text
+    assert not any(line.endswith(("---+", "===+")) for line in text.splitlines())
