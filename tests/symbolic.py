@@ -1,5 +1,7 @@
 """Applies an operator as a graph with unknown sizes would, but to arrays that can be evaluated."""
 
+import pytest
+
 from ovl_tf.ir.types import DType
 from ovl_tf.language.pairing import Placeholder
 
@@ -7,3 +9,8 @@ from ovl_tf.language.pairing import Placeholder
 def unknown(array):
     """The array as an input none of whose sizes are known while tracing."""
     return Placeholder(array, DType(array.dtype), (None,) * array.ndim, True)
+
+
+known_and_unknown = pytest.mark.parametrize(
+    "wrap", [lambda x: x, unknown], ids=["known", "unknown"]
+)

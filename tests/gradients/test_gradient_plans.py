@@ -13,7 +13,7 @@ from differentiable import (
     segments,
 )
 from programs import integers, outputs
-from symbolic import unknown
+from symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
 from ovl_tf.ir.nodes import Allocate, Store, walk
@@ -77,7 +77,7 @@ def test_only_indices_from_data_scatter(operator, arrays, expected):
     assert [name for p in gradient_programs(operator, *arrays) for name in scattered(p)] == expected
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
+@known_and_unknown
 @pytest.mark.parametrize("kind", ["once", "wrapped", "two_loads", "looped"])
 def test_only_a_true_reshape_has_a_plain_store_for_its_gradient(kind, wrap):
     @ovl.operator

@@ -1,6 +1,6 @@
 import pytest
 from programs import CASES, FAILURES
-from symbolic import unknown
+from symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
 
@@ -26,7 +26,7 @@ def test_unknown_sizes_without_vectors_or_with(case):
 
 @failures
 @pytest.mark.parametrize("target", ["python", "cpp"])
-@pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
+@known_and_unknown
 def test_failure(case, target, wrap):
     with pytest.raises(case.error, match=case.pattern):
         ovl.evaluate(case.operator(*map(wrap, case.inputs)), target)

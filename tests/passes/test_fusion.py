@@ -3,7 +3,7 @@ import programs
 import pytest
 from differentiable import assert_gradient_is_right, doubles, gradient_graph, graph_of, interpreted
 from programs import floats, outputs
-from symbolic import unknown
+from symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops
@@ -59,7 +59,7 @@ def take(x, ids):
     return outputs(i, ids.shape, x[ids[i]])
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
+@known_and_unknown
 def test_composed_lstm_is_one_kernel_each_way(wrap):
     concat, c = doubles(2, 12), doubles(2, 3)
     outs = composed_lstm(wrap(concat), wrap(c))
@@ -78,7 +78,7 @@ def test_composed_lstm_is_one_kernel_each_way(wrap):
     assert len(ovl.explain(outs, opt_level=2).kernels) == 11
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
+@known_and_unknown
 def test_reading_at_another_position(wrap):
     a = floats(13)
     outs = add_reversed(wrap(a), stdops.exp(wrap(a)))
@@ -191,7 +191,7 @@ def test_fusing_a_chain_copies_each_statement_a_few_times(monkeypatch):
     np.testing.assert_allclose(interpreted(graph, arrays)[0], expected)
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
+@known_and_unknown
 @pytest.mark.parametrize("place", range(7))
 def test_a_step_that_reads_elsewhere_anywhere_in_a_run(wrap, place):
     expected = doubles(5)

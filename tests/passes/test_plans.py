@@ -4,11 +4,9 @@ import numpy as np
 import programs
 import pytest
 from programs import floats, integers, outputs
-from symbolic import unknown
+from symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
-
-both = pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
 
 
 def notes(operator, *arrays, wrap=unknown, opt_level=3, **constants):
@@ -16,7 +14,7 @@ def notes(operator, *arrays, wrap=unknown, opt_level=3, **constants):
     return "\n".join(ovl.explain(handle, opt_level).kernels[0].notes)
 
 
-@both
+@known_and_unknown
 def test_lstm_is_vectorised_with_no_checks_and_no_zeroing(wrap):
     concat, c = floats(8, 256), floats(8, 64)
     for operator, more in ((ovl.stdops.lstm, ()), (ovl.stdops.lstm_grad, (c, c))):
@@ -85,7 +83,7 @@ def test_checks_by_kind():
     assert found.count("tensor 'a' is checked at each access") == 1
 
 
-@both
+@known_and_unknown
 def test_only_partly_written_outputs_are_zeroed(wrap):
     assert "`y` is zeroed first" in notes(programs.partly_written, floats(9), wrap=wrap)
     for operator in (programs.transpose_and_reverse, programs.softshrink, programs.softmax):

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 from programs import floats
-from symbolic import unknown
+from symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
-
-both = pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
 
 
 def code(handle):
@@ -85,7 +83,7 @@ def add_all(kept, x, row, k):
     kept[k] = kept[k] + x[row, k]
 
 
-@both
+@known_and_unknown
 @pytest.mark.parametrize(
     ("write", "is_filled", "expected"),
     [

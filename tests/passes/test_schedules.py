@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 from programs import floats, integers
-from symbolic import unknown
+from symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops
-
-both = pytest.mark.parametrize("wrap", [lambda x: x, unknown], ids=["known", "unknown"])
 
 
 def report(handle, opt_level=3):
@@ -33,7 +31,7 @@ def in_rows_of(x, size=1, scale=1):
     return y
 
 
-@both
+@known_and_unknown
 def test_a_reshape_copies_nothing(wrap):
     x = floats(5, 4, 3)
     handle = in_rows_of(wrap(x), size=10)
@@ -43,7 +41,7 @@ def test_a_reshape_copies_nothing(wrap):
     assert not np.shares_memory(found, x)
 
 
-@both
+@known_and_unknown
 def test_work_under_another_shape_needs_no_division(wrap):
     x = floats(5, 4, 3)
     handle = in_rows_of(wrap(x), size=10, scale=2)
@@ -219,7 +217,7 @@ def test_division_by_a_power_of_two_follows_python(dtype):
     np.testing.assert_array_equal(ovl.evaluate(split_bits(x)), divmod(x, 8))
 
 
-@both
+@known_and_unknown
 def test_outputs_written_in_parts_are_not_zeroed(wrap):
     x = floats(5, 7)
     assert "zeroed" not in report(stdops.cumsum(wrap(x), axis=0))
@@ -235,7 +233,7 @@ def test_rows_of_a_product_share_their_loads(rows, transposed):
     np.testing.assert_array_equal(ovl.evaluate(handle), a @ b)
 
 
-@both
+@known_and_unknown
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_sides_of_a_branch_that_store_to_different_elements_leave_zeros(wrap, mirrored):
     @ovl.operator
