@@ -1,11 +1,12 @@
 """Seeded random index arithmetic on values that wrap, and a way to run it once lowered."""
 
-import random
+from draws import Draws
 
 import ovl_tf as ovl
 from ovl_tf.ir import dims
 from ovl_tf.ir.interpreter import _Interpreter
 from ovl_tf.ir.nodes import Check
+from ovl_tf.language.scalars import truncated_quotient
 
 EXTREMES = [0, 1, 2, 3, -1, -2, 127, 128, 2**31 - 1, 2**31, 2**62, 2**63 - 1, -(2**63)]
 
@@ -37,7 +38,7 @@ class Trusting(_Interpreter):
 
 
 def indexing(x, data, seed=None):
-    choose, n = random.Random(seed), x.shape[0]
+    choose, n = Draws(seed), x.shape[0]
     (worker,) = ovl.position_in(n + choose.choice([0, 0, 1]))
     y = ovl.output([n + choose.choice([0, 1]), 2], ovl.int64)
 
@@ -48,7 +49,12 @@ def indexing(x, data, seed=None):
         a, b = integer(held, depth - 1), integer(held, choose.randrange(depth))
         k, narrow = choose.randint(1, 3), choose.choice([ovl.int8, ovl.uint8, ovl.uint64])
         makers = [lambda: a, lambda: a + b, lambda: a - b, lambda: a * b, lambda: a * k - 1]
-        makers += lambda: a // k, lambda: a / k, lambda: a % (n + 1), lambda: ovl.fmod(a, n + 1)
+        makers += (
+            lambda: a // k,
+            lambda: truncated_quotient(a, k),
+            lambda: a % (n + 1),
+            lambda: ovl.fmod(a, n + 1),
+        )
         makers += lambda: ovl.minimum(a, b), lambda: ovl.maximum(a, b), lambda: a & b, lambda: -a
         makers += lambda: ovl.where(a < b, a, k), lambda: a + choose.choice(EXTREMES)
         makers += lambda: ovl.cast(ovl.cast(a, narrow) - k, ovl.int64), lambda: n - 1 - a

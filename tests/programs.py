@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import ovl_tf as ovl
+from ovl_tf.language.scalars import truncated_quotient
 
 # A GPU test machine need not have ml_dtypes, without which NumPy has no bfloat16.
 HALVES = [np.float16, *([ovl.bfloat16.as_numpy()] if importlib.util.find_spec("ml_dtypes") else [])]
@@ -128,7 +129,8 @@ def integer_arithmetic(x, y):
     pos = ovl.position_in(x.shape)
     a, b = x[pos], y[pos]
     return outputs(
-        *(pos, x.shape, a + b, a - b, a * b, -a, a / b, a // b, a % b, ovl.fmod(a, b), abs(a)),
+        *(pos, x.shape, a + b, a - b, a * b, -a, truncated_quotient(a, b), a // b, a % b),
+        *(ovl.fmod(a, b), abs(a)),
         *(a**3, a & b, a | b, a ^ b, ~a, ovl.left_shift(a, b & 7), ovl.right_shift(a, b & 7)),
         *(ovl.minimum(a, b), a < b),
     )
@@ -487,7 +489,7 @@ def collatz(start):
         with ovl.if_(n % 2):
             n <<= 3 * n + 1
             ovl.continue_()
-        n /= 2
+        n //= 2
     return outputs(pos, start.shape, steps)
 
 

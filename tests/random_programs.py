@@ -4,10 +4,10 @@ Each takes floats `x[n, m]` and `w[m]` and small integers `ids[n, m]`. Values st
 smooth almost everywhere, so that back ends and finite differences can be compared closely.
 """
 
-import random
 from typing import NamedTuple
 
 import numpy as np
+from draws import Draws
 
 import ovl_tf as ovl
 from ovl_tf import stdops
@@ -27,7 +27,7 @@ class Scope(NamedTuple):
 
 class Writer:
     def __init__(self, seed, x, w, ids, may_fail):
-        self.random = random.Random(seed)
+        self.random = Draws(seed)
         self.x, self.w, self.ids = x, w, ids
         self.may_fail = may_fail
 
@@ -198,7 +198,7 @@ def random_inputs(seed, longest=20):
 
 def random_graph(seed, x, w, ids):
     """Handles that share producers, broadcast, split and join."""
-    choose = random.Random(seed)
+    choose = Draws(seed)
     matrices, vectors = [x], [w]
     for step in range(choose.randint(2, 5)):
         a, b, v = matrices[-1], choose.choice(matrices), choose.choice(vectors)

@@ -1,8 +1,7 @@
 """Random operators over large grids, of the kinds that are planned in some special way."""
 
-import random
-
 import numpy as np
+from draws import Draws
 
 import ovl_tf as ovl
 
@@ -12,7 +11,7 @@ TYPES = [np.float64, np.float32, np.int32, np.float64, np.float16, np.int64, np.
 
 def _known_sizes(seed):
     """By axis. The operator asserts them, which makes them constants to the passes."""
-    rng = random.Random(seed)
+    rng = Draws(seed)
     sizes = rng.choice([1, 2, 5, 17]), rng.choice([2, 33, 64, 70])
     return dict(zip(rng.sample(range(3), 2), sizes, strict=True)) if seed % 5 == 4 else {}
 
@@ -96,7 +95,7 @@ def _nest(axes, shape, index, visit):
 
 def _neighbours(x, y, seed):
     """`x` is [a, b, c] and `y` is [c, b, a]."""
-    rng = random.Random(seed)
+    rng = Draws(seed)
     assert y.shape == x.shape[::-1]
     crosses = seed % 3 == 0  # a plain transposed load, which only tiles serve well
     order = rng.sample(range(3), 3) if rng.random() < 0.5 else [0, 1, 2]
@@ -131,7 +130,7 @@ def _neighbours(x, y, seed):
 
 def _rows_with_columns(x, y, seed):
     """`x` is [a, b] and `y` is [b, c], as in a product, a search or a softmax."""
-    rng = random.Random(seed)
+    rng = Draws(seed)
     (rows, length), columns = x.shape, y.shape[1]
     assert y.shape[0] == length
     kind = ["table", "search", "rows"][seed // 2 % 3]

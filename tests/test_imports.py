@@ -11,7 +11,7 @@ from processes import run_python
 PACKAGE = Path(__file__).resolve().parents[1] / "ovl_tf"
 # The top package, "", comes before stdops, which are written with its names.
 ORDER = [
-    *("_version", "errors", "ir", "language", "passes", "codegen", "runtime", "tf"),
+    *("_version", "errors", "ir", "passes", "language", "codegen", "runtime", "tf"),
     *("_arrays", "_tensorflow", "", "stdops", "layers", "cli", "__main__"),
 ]
 FRAMEWORKS = ("tensorflow", "keras")
@@ -51,7 +51,7 @@ def test_a_folder_imports_only_from_earlier_ones():
 @pytest.mark.parametrize(
     "source",
     [
-        "import ovl_tf.passes.pipeline",
+        "import ovl_tf.codegen.unit",
         "from ovl_tf import stdops",
         "import ovl_tf as ovl",
         "from ..runtime import build",

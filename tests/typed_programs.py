@@ -9,6 +9,7 @@ import numpy as np
 
 import ovl_tf as ovl
 from ovl_tf.ir.types import ALL_DTYPES
+from ovl_tf.language.scalars import truncated_quotient
 
 
 class Writer:
@@ -60,7 +61,11 @@ class Writer:
         if not dtype.is_float:
             makers += lambda: a ^ b, lambda: ~a & b
         if dtype.is_integer:
-            makers += lambda: ovl.left_shift(a, b), lambda: ovl.right_shift(a, b), lambda: a / 3
+            makers += (
+                lambda: ovl.left_shift(a, b),
+                lambda: ovl.right_shift(a, b),
+                lambda: truncated_quotient(a, 3),
+            )
         return self.pick(*makers)
 
     def condition(self, held):

@@ -1,10 +1,10 @@
 """Seeded random `while_` loops on int64, whose numbers start on both sides of int32's limits."""
 
-import random
-
 import numpy as np
+from draws import Draws
 
 import ovl_tf as ovl
+from ovl_tf.language.scalars import truncated_quotient
 
 CONSTANTS = [1, 2, 3, -1, -2, 5, 10, 31, 32, 40, 1 << 29, -(1 << 31), 1 << 40]
 
@@ -22,7 +22,7 @@ def _value(rng, leaves, table, depth):
             lambda: a + k,
             lambda: rng.choice([ovl.minimum, ovl.maximum])(a, b),
             lambda: ovl.where(_condition(rng, a, b), -a, abs(b)),
-            lambda: rng.choice([a // k, a / k, a % k, ovl.fmod(a, k)]),
+            lambda: rng.choice([a // k, truncated_quotient(a, k), a % k, ovl.fmod(a, k)]),
             lambda: rng.choice([ovl.fmod, lambda x, y: x // y, lambda x, y: x % y])(a, b | 1),
             lambda: rng.choice([a & b, a | b, a ^ b, ~a]),
             lambda: ovl.right_shift(a, rng.choice([b, k])),
@@ -39,7 +39,7 @@ def _condition(rng, a, b):
 
 
 def while_operator(starts, table, seed=0):
-    rng, i = random.Random(seed), ovl.position_in(starts.shape[1])
+    rng, i = Draws(seed), ovl.position_in(starts.shape[1])
     variables = [ovl.variable(starts[k, i]) for k in range(2)]
     size = ovl.cast(table.shape[0], ovl.int64)  # a bare size must divide evenly
     leaves = [*variables, *variables, starts[2, i], i, size]

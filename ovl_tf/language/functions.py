@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from ovl_tf.ir.primitives import Primitive
 from ovl_tf.ir.types import bool_, integer_range
 from ovl_tf.language.frames import here
 from ovl_tf.language.scalars import Scalar, as_dtype, operate
-from ovl_tf.language.sizes import as_dim, is_size, size_of
+from ovl_tf.language.sizes import Size, as_dim
 from ovl_tf.language.typing_rules import (
     Kind,
     TracedTerm,
@@ -26,6 +27,7 @@ from ovl_tf.language.typing_rules import (
     convert,
     is_fractional,
     truth,
+    whole_form,
 )
 
 
@@ -62,8 +64,8 @@ def _trivial_on_integers(
 def _extremum(primitive: Primitive, doc: str) -> Callable[[Any, Any], Any]:
     def function(a: Any, b: Any) -> Any:
         # Of sizes, the result is a size again, which can stand in a shape.
-        if (is_size(a) or is_size(b)) and all(is_size(x) or type(x) is int for x in (a, b)):
-            return size_of(dims.CALLS[primitive.name](as_dim(a), as_dim(b)))
+        if Size in (type(a), type(b)) and a.__class__ is b.__class__ is int:
+            return Size(dims.CALLS[primitive.name](as_dim(a), as_dim(b)))
         return operate(primitive, a, b)
 
     return _publish(function, primitive, doc)  # type: ignore[no-any-return]
@@ -125,11 +127,12 @@ def logical_not(x: Any) -> Scalar:
 
 
 def where(condition: Any, a: Any, b: Any) -> Scalar:
-    """`a` if `condition` is nonzero, else `b`. Both are evaluated: guard a load with `if_`."""
+    """`a` if `condition` is nonzero, else `b`. Unlike `a if c else b`, it evaluates both."""
     test, arms = truth(condition), [as_term(a), as_term(b)]
     dtype, kind = common_type(p.WHERE, arms)
     operands = [adapt(arm, dtype, widen=kind is Kind.INDEX) for arm in arms]
-    return Scalar(TracedTerm(compute(p.WHERE, test, *operands), dtype, kind))
+    whole = whole_form(arms, functools.partial(where, TracedTerm(test, bool_)))
+    return Scalar(TracedTerm(compute(p.WHERE, test, *operands), dtype, kind, whole))
 
 
 def cast(value: Any, dtype: Any) -> Scalar:

@@ -1,202 +1,311 @@
-"""`arange`, `while_`, `break_` and `continue_`.
-
-The IR has no jumps. Leaving a pass early clears a flag, and the rest of the pass is put under a
-branch.
-"""
+"""Loops: Python's `for` and `while`, and `arange`, `while_`, `break_` and `continue_`."""
 
 from __future__ import annotations
 
-import inspect
-import itertools
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
+from types import GeneratorType
 from typing import Any
 
-from ovl_tf.errors import Location, OperatorSyntaxError, OperatorTypeError, OperatorValueError
+from ovl_tf.errors import OperatorSyntaxError, OperatorTypeError, OperatorValueError
 from ovl_tf.ir import primitives as p
-from ovl_tf.ir.nodes import (
-    ENDLESS,
-    FALSE,
-    TRUE,
-    Allocate,
-    Block,
-    Buffer,
-    Check,
-    Const,
-    Fault,
-    If,
-    Load,
-    Loop,
-    Operand,
-    Role,
-    Statement,
-    Store,
-    Value,
-    stored_buffers,
-)
-from ovl_tf.ir.types import bool_, int64
-from ovl_tf.language import frames
-from ovl_tf.language.bindings import Watch
-from ovl_tf.language.branches import WithBlock
-from ovl_tf.language.bytecode import flow_of
-from ovl_tf.language.frames import here
-from ovl_tf.language.scalars import Scalar
-from ovl_tf.language.trace import Scope, Trace, check_depth, current
-from ovl_tf.language.typing_rules import Kind, TracedTerm, adapt, as_term, compute, truth
+from ovl_tf.ir.nodes import ENDLESS, Check, Const, Fault, Operand
+from ovl_tf.ir.types import int64
+from ovl_tf.language import sourceless
+from ovl_tf.language.branches import Branch, WithBlock, branch, is_traced
+from ovl_tf.language.carrying import TracedLoop
+from ovl_tf.language.frames import here, is_generator, location_of, stack
+from ovl_tf.language.jumps import Frame, Names, Region
+from ovl_tf.language.scalars import Arithmetic, Scalar
+from ovl_tf.language.sizes import Size
+from ovl_tf.language.state import Holder
+from ovl_tf.language.tensors import Tensor
+from ovl_tf.language.trace import Site, Trace, active, current
+from ovl_tf.language.typing_rules import Kind, TracedTerm, adapt, as_term, compute
 
 _ZERO, _ONE = Const(0, int64), Const(1, int64)
-# What these give depends on how many items came before.
-_COUNTING = (enumerate, zip, itertools.accumulate, itertools.islice, itertools.zip_longest)
+_MAX_UNROLLED_EXITS = 8  # more passes than this, each of which workers may leave, become a loop
 
 
-def _flag(name: str) -> Buffer:
-    return Buffer(name, bool_, (), Role.LOCAL)
+class Range(Sequence[Any]):
+    """`range` of sizes or traced values. Only a `for` statement makes a loop of it."""
+
+    def __init__(self, start: Any, stop: Any, step: Any, is_reversed: bool = False) -> None:
+        self.bounds, self._is_reversed = (start, stop, step), is_reversed
+
+    def _unrolled(self) -> range:
+        numbers = range(*self.bounds)
+        return numbers[::-1] if self._is_reversed else numbers
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._unrolled())
+
+    def __len__(self) -> int:
+        return len(self._unrolled())
+
+    def __getitem__(self, key: Any) -> Any:
+        return reversed(self) if key == slice(None, None, -1) else self._unrolled()[key]
+
+    def __reversed__(self) -> Any:
+        return type(self)(*self.bounds, not self._is_reversed)
+
+    def __eq__(self, other: object) -> bool:
+        return self._unrolled() == other
+
+    def __hash__(self) -> int:
+        return hash(self._unrolled())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._unrolled() if hasattr(range, name) else range, name)
+
+    def indices(self, carried: Sequence[Holder] = ()) -> Iterator[Any]:
+        if any(map(is_traced, self.bounds)):
+            return self.traced(carried, None)
+        is_empty = all(getattr(n, "is_known", True) for n in self.bounds) and not self._unrolled()
+        site = None if is_empty else current().guess()
+        return iter(self) if site is None else self.traced(carried, site)
+
+    def traced(self, carried: Sequence[Holder], site: Site) -> Iterator[Scalar]:
+        start, stop, step = (adapt(as_term(x), int64, widen=True) for x in self.bounds)
+        message = "the step of a range must not be zero"
+        if step == _ZERO:
+            raise OperatorValueError(f"{message}.", here())
+        if not isinstance(step, Const):
+            current().emit(Check(compute(p.NOT_EQUAL, step, _ZERO), Fault.VALUE, message, here()))
+        is_simple = step == _ONE and start == _ZERO
+        count = stop if is_simple else compute(p.RANGE_LENGTH, start, stop, step)
+        if all(isinstance(bound, Const) for bound in (start, stop, step)) and not is_simple:
+            count = Const(len(range(start.value, stop.value, step.value)), int64)  # type: ignore[union-attr]
+        index: Operand
+        for index in TracedLoop(count, carried, site, type(self) is _Arange).passes():
+            if self._is_reversed:
+                index = compute(p.SUBTRACT, compute(p.SUBTRACT, count, _ONE), index)
+            index = index if step == _ONE else compute(p.MULTIPLY, index, step)
+            index = index if start == _ZERO else compute(p.ADD, start, index)
+            yield Scalar(TracedTerm(index, int64, Kind.INDEX))
 
 
-@dataclass(eq=False)
-class _LoopScope(Scope):
-    index: Value = field(default_factory=lambda: Value(int64))
-    running: Buffer = field(default_factory=lambda: _flag("running"))  # cleared by break_
-    passing: Buffer = field(default_factory=lambda: _flag("passing"))  # and by continue_
-
-    def leave(self, for_good: bool) -> Block:
-        flags = (self.running, self.passing) if for_good else (self.passing,)
-        return tuple(Store(flag, (), FALSE) for flag in flags)
-
-    def finish(self, trace: Trace, count: Operand) -> None:
-        body = trace.close()
-        trace.visible.discard(self.index)
-        stored = stored_buffers(body)
-        if self.passing in stored:
-            body = (Allocate(self.passing, TRUE), *self._skip_after_exits(body, 0))
-        running = self.running if self.running in stored else None
-        if running is not None:
-            trace.emit(Allocate(running, TRUE))
-        trace.emit(Loop(self.index, count, body, running))
-
-    def _may_leave(self, block: Block) -> bool:
-        return self.passing in stored_buffers(block)
-
-    def _always_leaves(self, block: Block) -> bool:
-        return any(isinstance(s, Store) and s.buffer is self.passing for s in block)
-
-    def _skip_after_exits(self, block: Block, depth: int) -> Block:
-        check_depth(depth)
-        place = next((k for k, s in enumerate(block) if self._may_leave((s,))), None)
-        if place is None:
-            return block
-        head, statement, rest = block[:place], block[place], block[place + 1 :]
-        if not isinstance(statement, If):
-            return *head, statement
-        then, otherwise = statement.then, statement.otherwise
-        after: tuple[Statement, ...] = ()
-        if self._always_leaves(then):
-            otherwise += rest
-        elif self._always_leaves(otherwise):
-            then += rest
-        elif rest:
-            passing = Value(bool_)
-            after = (
-                Load(passing, self.passing, ()),
-                If(passing, self._skip_after_exits(rest, depth + 1)),
-            )
-        then, otherwise = (self._skip_after_exits(b, depth + 1) for b in (then, otherwise))
-        return *head, replace(statement, then=then, otherwise=otherwise), *after
+def make_range(*arguments: Any) -> Any:
+    if not 1 <= len(arguments) <= 3 or not any(isinstance(x, Arithmetic) for x in arguments):
+        return range(*arguments)
+    return Range(*(0, *arguments, 1)[len(arguments) > 1 :][:3])
 
 
-def _not_a_for_statement(location: Location) -> OperatorSyntaxError:
-    return OperatorSyntaxError(
-        "`arange` is traced once rather than unrolled, so it cannot go into `enumerate`, `zip`, "
-        "`sum`, `list` or the like. Write `for i in ovl.arange(...)`, compute any other index from "
-        "`i`, and sum in a variable.",
-        location,
+class _Arange(Range):
+    def _unrolled(self) -> range:
+        _refuse_consumer(current())
+
+    def indices(self, carried: Sequence[Holder] = ()) -> Iterator[Any]:
+        return self.traced(carried, None)
+
+    def __iter__(self) -> Iterator[Scalar]:
+        """For a function that has no source."""
+        frame = sys._getframe(1)
+        if not sourceless.starts_for_statement(frame):
+            _refuse_consumer(current())
+        return self._checked(frame)
+
+    def _checked(self, frame: Any) -> Iterator[Scalar]:
+        for index in self.indices():
+            check_consumer(current(), frame, 0)
+            yield index
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1) -> Range:
+    """`for i in arange(...)` is a loop in the kernel, also where `range` would be unrolled."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    bounds = [adapt(as_term(x), int64, widen=True) for x in (start, stop, step)]
+    if bounds[2] == _ZERO:
+        raise OperatorValueError("the step of a range must not be zero.", here())
+    return _Arange(*(Scalar(TracedTerm(bound, int64, Kind.INDEX)) for bound in bounds))
+
+
+def _refuse_consumer(trace: Trace) -> Any:
+    trace.refuse(
+        "a loop or a branch of the kernel is traced once, so its items cannot go into a list, "
+        "`zip` or the like. Use it in a `for` statement, or in `sum`, `min`, `max`, `any` or `all`, "
+        "and compute any other index from the loop's own.",
+        next(location_of(frame) for frame in stack() if not is_generator(frame)),
+        trace.blocks[-1].site if trace.blocks else None,
     )
 
 
-def _refuse_counting(frame: FrameType) -> None:
-    """For a loop in a user's generator, which must not be in `enumerate` or the like either."""
-    while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back is not None:
-        frame = frame.f_back
-        names = flow_of(frame.f_code).iterated_name(frame.f_lasti)
-        if names:
-            scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
-            thing = next((scope[names[0]] for scope in scopes if names[0] in scope), None)
-            for name in names[1:]:
-                thing = inspect.getattr_static(thing, name, None)
-            if any(thing is kind or type(thing) is kind for kind in _COUNTING):
-                raise _not_a_for_statement(frames.location_of(frame))
+def check_consumer(trace: Trace, frame: Any, since: int) -> None:
+    """A generator that yields inside a traced block needs its consumer to run inside it too."""
+    if any(block.time > since for block in trace.blocks):
+        if not sourceless.is_consumed_in_place(frame, trace.pulled):
+            _refuse_consumer(trace)
 
 
-class _Range:
-    def __init__(self, start: Operand, stop: Operand, step: Operand) -> None:
-        self._bounds = start, stop, step
+def _iterator(iterable: Any, carried: Sequence[Holder]) -> Iterator[Any]:
+    if isinstance(iterable, Range):
+        return iterable.indices(carried)
+    if isinstance(iterable, Tensor) and iterable.rank:
+        return (iterable[k] for k in Range(0, iterable.shape[0], 1).indices(carried))
+    return iter(iterable)
 
-    def __iter__(self) -> Iterator[Scalar]:
-        frame = sys._getframe(1)
-        if not flow_of(frame.f_code).is_starting_iteration(frame.f_lasti):
-            raise _not_a_for_statement(here())
-        return self._trace_body(current(), here())
 
-    def _trace_body(self, trace: Trace, location: Location) -> Iterator[Scalar]:
-        if sys._getframe(1).f_code.co_name == "<genexpr>":
-            raise _not_a_for_statement(here())
-        _refuse_counting(sys._getframe(1))
-        start, stop, step = self._bounds
-        for bound in self._bounds:
-            trace.use(bound)
-        if step == _ONE and start == _ZERO:
-            count = stop
-        else:
-            count = compute(p.RANGE_LENGTH, start, stop, step)
-        scope, watch = _LoopScope(), Watch(trace, location, is_loop=True)
-        trace.open(scope)
-        trace.visible.add(scope.index)
-        index = scope.index if step == _ONE else compute(p.MULTIPLY, scope.index, step)
-        index = index if start == _ZERO else compute(p.ADD, start, index)
+def _pull(trace: Trace, iterator: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        trace.pulled.append(iterator.gi_frame if type(iterator) is GeneratorType else None)
         try:
-            yield Scalar(TracedTerm(index, int64, Kind.INDEX))
-        except GeneratorExit:
-            trace.mistake = trace.mistake or OperatorSyntaxError(
-                "Python's `break` or `return` cannot leave an `arange` loop. Call `ovl.break_()`, "
-                "under `with ovl.if_(condition):`.",
-                location,
-            )
-            raise
-        scope.finish(trace, count)
-        watch.finish()
+            item = next(iterator)
+        except StopIteration:
+            return
+        finally:
+            trace.pulled.pop()
+        yield item
 
 
-def arange(start: Any, stop: Any = None, step: Any = 1) -> _Range:
-    """A loop in the kernel: `for i in arange(...)`, with the arguments of `range`."""
-    if stop is None:
-        start, stop = 0, start
-    start, stop, step = (adapt(as_term(x), int64, widen=True) for x in (start, stop, step))
-    message = "the step of `arange` must not be zero"
-    if step == _ZERO:
-        raise OperatorValueError(f"{message}.", here())
-    if not isinstance(step, Const):
-        current().emit(Check(compute(p.NOT_EQUAL, step, _ZERO), Fault.VALUE, message, here()))
-    return _Range(start, stop, step)
+def each(iterable: Any) -> Any:
+    """What a `for` clause of a generator expression runs over."""
+    trace = active.get()
+    if trace is None:
+        return iterable
+    is_lazy = isinstance(iterable, (Range, Tensor))  # the first clause is evaluated at once
+    return _yielding(trace, iterable if is_lazy else iter(iterable))
+
+
+def _yielding(trace: Trace, iterable: Any) -> Iterator[Any]:
+    since = trace.state.tick()
+    for item in _pull(trace, _iterator(iterable, ())):
+        check_consumer(trace, sys._getframe(1), since)
+        yield item
+
+
+def when(test: Any) -> Iterator[None]:
+    """An `if` clause of a generator expression, as a `for` clause with one item or none."""
+    fork = branch(test)
+    if isinstance(fork, Branch):
+        check_consumer(current(), sys._getframe(1), 0)
+    if fork.holds:
+        yield None
+    fork.otherwise()
+    fork.join()
+
+
+class _Statement:
+    """A `for` or `while` statement. `break` leaves `exit`, and `continue` leaves `step`."""
+
+    def __init__(self, frame: Frame, names: Names) -> None:
+        self._frame, self._trace, self._carried = frame, frame.trace, frame.holders(names)
+        self.step = self.exit = Region(frame.trace)
+        self._trace.loops.append(self)
+
+    def _pass(self, item: Any) -> Iterator[Any]:
+        self.step = Region(self._trace)
+        yield item
+        self._frame.end(self.step)
+
+    def _some_have_left(self) -> bool:
+        return any(block.since > self.exit.time >= block.time for block in self._trace.blocks)
+
+    def finish(self) -> None:
+        self._frame.end(self.exit)
+        self._trace.loops.remove(self)
+
+
+class For(_Statement):
+    def __init__(self, frame: Frame, iterable: Any, names: Names) -> None:
+        super().__init__(frame, names)
+        self._iterable = iterable
+
+    def __iter__(self) -> Iterator[Any]:
+        trace, frame, iterable = self._trace, self._frame, self._iterable
+        items = self._constants(iterable) if type(iterable) is range else iterable
+        iterator = _iterator(items, self._carried)
+        for item in _pull(trace, iterator):
+            if frame.is_running:
+                yield from self._pass(item)
+            # The blocks that the iterator has open end when it is asked for more.
+            if not frame.is_running and not any(b.time > self.exit.time for b in trace.blocks):
+                break
+        if iterator is iterable and self._some_have_left():
+            message = f"this iterator was left at {here()} by some workers, and not by others."
+            trace.state.spoilt[id(iterator)] = iterator, message
+
+    def _constants(self, numbers: range) -> Iterator[Any]:
+        for place, number in enumerate(numbers):
+            rest = numbers[place:] if self._some_have_left() else range(0)
+            if rest[_MAX_UNROLLED_EXITS:] and (site := self._trace.guess()):
+                yield from Range(rest.start, rest.stop, rest.step).traced(self._carried, site)
+                return
+            yield number
+
+
+class While(_Statement):
+    """Python runs the passes for as long as it can tell the outcome of the test."""
+
+    def __iter__(self) -> Iterator[None]:
+        trace, frame = self._trace, self._frame
+        self._loop: TracedLoop | None = None
+        self._site: Site = None
+        self._is_traced = self._is_over = False
+        while not self._is_traced:
+            self._effects = trace.stores, trace.state.changes
+            yield from self._pass(None)
+            if self._is_over or not frame.is_running:
+                return self._ended.end()
+            if self._some_have_left() and not self._is_traced:
+                self._site = trace.guess()
+                self._is_traced = self._site is not None
+        self._loop = TracedLoop(ENDLESS, self._carried, self._site, False)
+        for _ in self._loop.passes():
+            yield from self._pass(None)
+        return self._ended.end()
+
+    def __init__(self, frame: Frame, names: Names) -> None:
+        super().__init__(frame, names)
+        self._ended = Region(frame.trace)  # left when the test fails
+
+    def test(self, value: Any) -> bool:
+        trace = self._trace
+        if self._loop is None:
+            if type(value) is Size and value.has_value and (not value.is_known or value):
+                self._site = trace.guess()
+            if self._site is None and not is_traced(value):
+                self._is_over = not value
+                return not self._is_over
+            self._is_traced = True
+            if self._effects == (trace.stores, trace.state.changes):
+                return False  # it can simply be computed again, in the loop
+        if isinstance(value, Arithmetic):
+            leave_unless(value, self._ended)
+        elif not value:
+            leave_unless(False, self._ended)
+        return True
+
+
+def leave_unless(test: Any, region: Region) -> None:
+    fork = Branch(test, is_plain=False)
+    fork.otherwise()
+    region.jump()
+    fork.join()
 
 
 class _While(WithBlock):
-    is_loop = True
-
     def __init__(self, condition: Callable[[], Any]) -> None:
         super().__init__()
         self._condition = condition
-        self._scope = _LoopScope()
 
-    def _begin(self, frame: FrameType) -> None:
-        self._trace.open(self._scope)
-        self._trace.emit(If(truth(self._condition()), (), self._scope.leave(for_good=True)))
+    def passes(self, carried: Sequence[Holder]) -> Iterator[None]:
+        loop = TracedLoop(ENDLESS, carried, None, True)
+        for _ in loop.passes():
+            leave_unless(self._condition(), loop.exit)
+            yield None
+
+    def _begin(self) -> None:
+        self._passes = self.passes(())
+        next(self._passes)
 
     def _end(self) -> None:
-        self._scope.finish(self._trace, ENDLESS)
-        code = getattr(self._condition, "__code__", None)
-        self._watch.finish(also_read=code.co_freevars if code else ())
+        for _ in self._passes:
+            self._trace.refuse(
+                "a name from outside is assigned with `=` inside this block, which only works in a "
+                "function whose source can be read. Make it an `ovl.variable(initial, dtype)`, and "
+                "assign it with `<<=`. If it is only a temporary, give it a new name.",
+                self._location,
+            )
 
 
 def while_(condition: Callable[[], Any]) -> WithBlock:
@@ -204,30 +313,44 @@ def while_(condition: Callable[[], Any]) -> WithBlock:
     if not callable(condition):
         raise OperatorTypeError(
             "the condition of `while_` is evaluated before every pass, so it must be a function: "
-            "write `with ovl.while_(lambda: condition):`.",
+            "write `with ovl.while_(lambda: condition):`, or simply `while condition:`.",
             here(),
         )
     return _While(condition)
 
 
-def _leave(name: str, for_good: bool) -> None:
+def passes_of(frame: Frame, manager: Any, names: Names) -> Iterator[None]:
+    """A `with while_(...)` in translated code, whose block can be traced again."""
+    if isinstance(manager, _While):
+        manager._claim()
+        yield from manager.passes(frame.holders(names))
+    else:
+        with manager:
+            yield None
+
+
+def _innermost_loop(name: str) -> TracedLoop | _Statement:
     trace = current()
-    loop = next((s for s in reversed(trace.scopes) if isinstance(s, _LoopScope)), None)
-    if loop is None:
-        raise OperatorSyntaxError(
-            f"`{name}` must be inside an `ovl.arange` or `ovl.while_` loop. A Python loop is "
-            "unrolled, and cannot be left on a traced condition.",
-            here(),
-        )
-    for statement in loop.leave(for_good):
-        trace.emit(statement)
+    loops = [b for b in trace.blocks if isinstance(b, TracedLoop) and b.site is None]
+    if loops and loops[-1].is_explicit:
+        return loops[-1]
+    if any(loop.is_explicit for loop in loops):
+        trace.refuse(f"`{name}_` could mean either of two loops here. Write Python's `{name}`.")
+    if not trace.loops:
+        raise OperatorSyntaxError(f"`{name}_` must be inside a loop.", here())
+    return trace.loops[-1]  # type: ignore[no-any-return]
+
+
+def _leave(region: Region) -> None:
+    if not region.jump():  # Python goes on with the next statement, which must not take effect
+        leave_unless(False, region)
 
 
 def break_() -> None:
-    """Leaves the innermost `arange` or `while_` loop."""
-    _leave("break_", for_good=True)
+    """Leaves the innermost `arange` or `while_` loop, or if there is none, the innermost loop."""
+    _leave(_innermost_loop("break").exit)
 
 
 def continue_() -> None:
-    """Goes on with the next pass of the innermost `arange` or `while_` loop."""
-    _leave("continue_", for_good=False)
+    """Goes on with the next pass of the loop that `break_` would leave."""
+    _leave(_innermost_loop("continue").step)

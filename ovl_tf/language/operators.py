@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 
 from ovl_tf.errors import OperatorError, OperatorTypeError, OperatorValueError
-from ovl_tf.language import hooks
+from ovl_tf.language import hooks, source
 from ovl_tf.language.fingerprint import fingerprint
 from ovl_tf.language.frames import blame_caller, here
 from ovl_tf.language.handles import Application, Handle, Lazy, Output, applications_behind
@@ -154,6 +154,7 @@ def operator(forbid_none_valued_constants: Any = True, name: str | None = None) 
     def decorate(function: Callable[..., Any]) -> OperatorFunction:
         if isinstance(function, OperatorFunction) or not callable(function):
             raise OperatorTypeError(f"`operator` needs a plain function, not {function!r}.", here())
+        source.remember(function)
         title = name or str(getattr(function, "__name__", "operator"))
         parameters = Parameters(function, keywords_are_constants=False)
         defined = OperatorFunction(function, title, parameters, bool(forbid_none_valued_constants))
@@ -204,6 +205,11 @@ class Operator(Handle):
 
     op: Callable[..., Any]
     grad: Callable[..., Any] | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for member in vars(cls).values():
+            source.remember(member)
 
     def __init__(self, /, *tensors: Any, **constants: Any) -> None:
         cls = type(self)

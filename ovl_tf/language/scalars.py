@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from ovl_tf.errors import OperatorSyntaxError, OperatorTypeError
 from ovl_tf.ir import primitives
 from ovl_tf.ir.nodes import Allocate, Buffer, Check, Const, Fault, Load, Operand, Role, Store, Value
 from ovl_tf.ir.primitives import Primitive
-from ovl_tf.ir.types import DType, bool_
-from ovl_tf.language.frames import here
-from ovl_tf.language.trace import current
+from ovl_tf.ir.types import DType, bool_, float64, int64
+from ovl_tf.language.frames import here, second_name_of, why_untranslated
+from ovl_tf.language.trace import active, current
 from ovl_tf.language.typing_rules import (
     Kind,
     Term,
@@ -20,6 +21,8 @@ from ovl_tf.language.typing_rules import (
     as_term,
     common_type,
     compute,
+    is_fractional,
+    whole_form,
 )
 
 
@@ -28,18 +31,36 @@ def operate(primitive: Primitive, *values: Any) -> Scalar:
     terms = [as_term(value) for value in values]
     dtype, kind = common_type(primitive, terms)
     if not primitive.allows(dtype):
-        wanted = "a float" if primitive.accepts == primitives.FLOATS else "an integer"
         raise OperatorTypeError(
-            f"`{primitive}` needs {wanted}, not {dtype}. Convert with `ovl.cast(value, dtype)`.",
+            f"`{primitive}` needs an integer, not {dtype}. Convert with `ovl.cast(value, dtype)`.",
             here(),
         )
     arguments = [adapt(term, dtype, widen=kind is Kind.INDEX) for term in terms]
-    if dtype.is_integer:
+    if primitive is primitives.DIVIDE and not any(map(is_fractional, terms)):
+        _check_integer_domain(primitive, adapt(terms[-1], _own_dtype(terms[-1])))
+    elif dtype.is_integer:
         _check_integer_domain(primitive, arguments[-1])
     result = compute(primitive, *arguments)
-    return Scalar(
-        TracedTerm(result, bool_) if primitive.gives_bool else TracedTerm(result, dtype, kind)
-    )
+    if primitive.gives_bool:
+        return Scalar(TracedTerm(result, bool_))
+    has_whole = kind is Kind.WEAK and primitive.allows(int64) and primitive is not primitives.DIVIDE
+    whole = whole_form(terms, functools.partial(operate, primitive)) if has_whole else None
+    return Scalar(TracedTerm(result, dtype, kind, whole))
+
+
+def _own_dtype(term: Term) -> DType:
+    return term.dtype if isinstance(term, TracedTerm) else float64
+
+
+def truncated_quotient(a: Any, b: Any) -> Scalar:
+    """C's `a / b`: for integers, one of the same dtype that is rounded towards zero."""
+    terms = as_term(a), as_term(b)
+    dtype, kind = common_type(primitives.ADD, terms)
+    if not dtype.is_integer:
+        return operate(primitives.DIVIDE, *terms)
+    arguments = [adapt(term, dtype, widen=kind is Kind.INDEX) for term in terms]
+    _check_integer_domain(primitives.DIVIDE, arguments[-1])
+    return Scalar(TracedTerm(compute(primitives.DIVIDE, *arguments), dtype, kind))
 
 
 def _check_integer_domain(primitive: Primitive, right: Operand) -> None:
@@ -100,29 +121,36 @@ class Arithmetic:
             return NotImplemented
         return self._operate(primitive, self, other)
 
-    def __hash__(self) -> int:
-        return id(self)
-
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __pos__(self) -> Any:
         return self * 1
 
+    def _blame(self) -> None:
+        """Python needs the value, which it may get if the loops that it comes from are unrolled."""
+        term, trace = as_term(self), current()
+        trace.blame([term.operand] if isinstance(term, TracedTerm) else [])
+
     def __bool__(self) -> bool:
+        self._blame()
         raise OperatorSyntaxError(
-            "Python cannot test a traced value, which has no value until the kernel runs. Instead "
-            "of `if` write `with ovl.if_(c):`; of `while`, `with ovl.while_(lambda: c):`; of "
-            "`and`, `or`, `not`, `ovl.logical_and`, `logical_or`, `logical_not`; of `0 < v < 1`, "
-            "`(0 < v) & (v < 1)`; of `min`, `max`, `ovl.minimum`, `ovl.maximum`.",
+            "a traced value is tested by Python that ovl_tf cannot translate: "
+            f"{why_untranslated()}. Move the test into an `if` statement of a function in a file, "
+            "or write `with ovl.if_(c):`, `with ovl.while_(lambda: c):`, `ovl.where(c, a, b)`, "
+            "`ovl.logical_and(a, b)`, `ovl.maximum(a, b)` and the like.",
             here(),
         )
 
     def _refuse_number(self, *_: object) -> Any:
+        self._blame()
         raise OperatorTypeError(
-            "a traced value is not a Python number. Use `ovl.cast` for `int` and `float`, "
-            "`ovl.arange` for `range`, ovl's functions for those of `math`, and a tensor instead "
-            "of a list to index.",
+            "a traced value has no value until the kernel runs, so it cannot index a list, be a "
+            "key, or go to a library. Keep tables in tensors, and compute with Python's operators, "
+            "`math` and ovl's functions.",
             here(),
         )
 
@@ -130,18 +158,24 @@ class Arithmetic:
     __int__: Callable[..., int] = _refuse_number
     __float__: Callable[..., float] = _refuse_number
     __round__: Callable[..., Any] = _refuse_number
+    __hash__: Callable[..., int] = _refuse_number
 
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    # Translated code shifts without these, so `<<` gets here as a `<<=` on something else.
     def _refuse_assignment(self, other: object) -> Any:
         raise OperatorSyntaxError(
-            "`<<=` assigns only to a variable: declare `v = ovl.variable(initial, dtype)` first. "
-            "Store an element with `tensor[index] = value`, and shift with `ovl.left_shift`.",
+            "`<<=` assigns only to what `ovl.variable(initial, dtype)` made. Assign a plain name "
+            "with `=`, and shift with `a = a << b` or `ovl.left_shift`.",
             here(),
         )
 
     __lshift__ = __rlshift__ = _refuse_assignment
-
-    def __rshift__(self, other: object) -> NoReturn:
-        raise OperatorSyntaxError("instead of `a >> b`, write `ovl.right_shift(a, b)`.", here())
+    __rshift__, __rrshift__ = _forward(primitives.RIGHT_SHIFT), _reflected(primitives.RIGHT_SHIFT)
 
 
 class Scalar(Arithmetic):
@@ -159,35 +193,62 @@ class Scalar(Arithmetic):
     def _as_term(self) -> Term:
         return self._traced
 
+    def __format__(self, specification: str) -> str:
+        trace = active.get()
+        if self._traced.kind is not Kind.TYPED and trace and not trace.is_wording_message:
+            self._refuse_number()  # the text may be a key, as in f"weight{k}"
+        return repr(self)
+
     def __repr__(self) -> str:
         return f"<traced {self.dtype}>"
 
 
 def _in_place(primitive: Primitive) -> Callable[..., Any]:
-    return lambda self, other: self.__ilshift__(operate(primitive, self, other))
+    return lambda self, other: self.__ilshift__(operate(primitive, self._origins[-1], other))
 
 
 class Variable(Arithmetic):
     """A worker's own number, assigned with `<<=`, `+=` and the like."""
 
-    __slots__ = ("_buffer", "_kind", "dtype")
+    __slots__ = ("_buffer", "_kind", "_origins", "dtype")
 
     def __init__(self, initial: Operand, dtype: DType, kind: Kind) -> None:
         self.dtype = dtype
         self._kind = kind
         self._buffer = Buffer("", dtype.computed, (), Role.LOCAL)
+        self._origins: tuple[Variable, ...] = (self,)  # all that an assignment reaches
         current().emit(Allocate(self._buffer, initial))
 
-    def _as_term(self) -> Term:
+    def _copy(self, writes_back: bool) -> Variable:
+        """It keeps its value when this one changes."""
+        with current().at(current().cursor()):
+            copy = Variable(as_term(self).operand, self.dtype, self._kind)  # type: ignore[union-attr]
+        current().read.add(self._buffer)
+        copy._origins += self._origins if writes_back else ()
+        return copy
+
+    def _as_term(self) -> TracedTerm:
         trace, result = current(), Value(self._buffer.dtype)
         trace.use(self._buffer)
         trace.emit(Load(result, self._buffer, ()))
         return TracedTerm(result, self.dtype, self._kind)
 
     def __ilshift__(self, value: Any) -> Variable:  # type: ignore[misc]
-        operand = adapt(as_term(value), self.dtype, widen=self._kind is Kind.INDEX)
-        current().use(self._buffer)
-        current().emit(Store(self._buffer, (), operand))
+        trace, operand = (
+            current(),
+            adapt(as_term(value), self.dtype, widen=self._kind is Kind.INDEX),
+        )
+        if (name := second_name_of(self)) is not None:
+            trace.refuse(
+                f"this variable is also called `{name}`, in a function that has no source. Write "
+                "`ovl.variable(v)` for a copy."
+            )
+        trace.use(self._buffer)
+        trace.emit(Store(self._buffer, (), operand))
+        with trace.at(trace.cursor()):
+            for origin in self._origins[1:]:
+                if trace.sees(origin._buffer):
+                    trace.emit(Store(origin._buffer, (), operand))
         return self
 
     __iadd__, __isub__ = _in_place(primitives.ADD), _in_place(primitives.SUBTRACT)
@@ -195,6 +256,7 @@ class Variable(Arithmetic):
     __ifloordiv__, __imod__ = _in_place(primitives.FLOOR_DIVIDE), _in_place(primitives.MOD)
     __iand__, __ior__ = _in_place(primitives.AND), _in_place(primitives.OR)
     __ixor__, __ipow__ = _in_place(primitives.XOR), _in_place(primitives.POWER)
+    __irshift__ = _in_place(primitives.RIGHT_SHIFT)
 
     def __repr__(self) -> str:
         return f"<variable {self.dtype}>"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +14,7 @@ from ovl_tf.ir.dims import Dim
 from ovl_tf.ir.types import DType
 from ovl_tf.language.frames import here
 from ovl_tf.language.scalars import Arithmetic, as_dtype
-from ovl_tf.language.sizes import UnknownSize, all_equal, as_dim, size_of
+from ovl_tf.language.sizes import Size, as_dim, size_of
 from ovl_tf.language.trace import current
 
 
@@ -25,11 +27,10 @@ class Shape(list[Any]):
         if not isinstance(other, (list, tuple)) or len(other) != len(self):
             return negated
         sizes = [*self, *other]
-        if any(size is None for size in sizes) or UnknownSize not in map(type, sizes):
+        if any(size is None for size in sizes) or Size not in map(type, sizes):
             return list.__eq__(self, list(other)) != negated
-        return all_equal(
-            [(as_dim(a), as_dim(b)) for a, b in zip(self, other, strict=True)], negated
-        )
+        are_equal = functools.reduce(operator.and_, map(operator.eq, self, other), Size(True))
+        return ~are_equal if negated else are_equal
 
     def __eq__(self, other: object) -> Any:
         return self._equals(other, negated=False)
@@ -58,10 +59,10 @@ def _entries(shape: Any) -> list[Any]:
 
 def as_dims(shape: Any) -> tuple[Dim, ...]:
     """The dimensions of a shape given inside an operator. A bare size is a shape of rank 1."""
-    result = tuple(as_dim(size) for size in _entries(shape))
-    for dim in result:
-        if not current().require(dim, ">=", 0, "a size cannot be negative"):
-            raise OperatorValueError(f"the shape {_entries(shape)} has a negative size.", here())
+    found = [current().at_least(as_dim(n), 0, "a size cannot be negative") for n in _entries(shape)]
+    result = tuple(dim for dim in found if dim is not None)
+    if len(result) < len(found):
+        raise OperatorValueError(f"the shape {_entries(shape)} has a negative size.", here())
     if math.prod(dim for dim in result if isinstance(dim, int) and dim) > dims.MAX_SIZE:
         raise OperatorValueError(f"the shape {_entries(shape)} is too large.", here())
     return result
@@ -74,8 +75,8 @@ class TensorType:
 
     def __init__(self, shape: Any, dtype: Any) -> None:
         self.dtype: DType = as_dtype(dtype)
-        self._sizes = [None if s is None else size_of(as_dim(s)) for s in _entries(shape)]
-        if any(type(s) is not UnknownSize and s is not None and s < 0 for s in self._sizes):
+        self._sizes = [None if s is None else as_dim(s) for s in _entries(shape)]
+        if any(isinstance(size, int) and size < 0 for size in self._sizes):
             raise OperatorValueError(f"the shape {self._sizes} has a negative size.", here())
 
     @staticmethod
@@ -90,7 +91,7 @@ class TensorType:
 
     @property
     def shape(self) -> Shape:
-        return Shape(self._sizes)
+        return Shape(None if size is None else size_of(size) for size in self._sizes)
 
     @property
     def rank(self) -> int:
@@ -99,9 +100,8 @@ class TensorType:
     @property
     def size(self) -> Any:
         """The number of elements."""
-        if any(size is None for size in self._sizes):
-            return None
-        return size_of(dims.product(map(as_dim, self._sizes)))
+        sizes = [size for size in self._sizes if size is not None]
+        return size_of(dims.product(sizes)) if len(sizes) == self.rank else None
 
     def __eq__(self, other: object) -> Any:
         return (
@@ -121,7 +121,7 @@ class TensorType:
         return hash((self.shape, self.dtype))
 
     def __repr__(self) -> str:
-        return f"TensorType({self._sizes}, {self.dtype})"
+        return f"TensorType({self.shape}, {self.dtype})"
 
 
 class HasTensorType:

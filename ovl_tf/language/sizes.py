@@ -1,32 +1,35 @@
-"""Stand-ins for the sizes that only a launch knows, and the way between sizes and dimensions."""
+"""Numbers that depend only on the inputs' shapes, whether or not those are known while tracing."""
 
 from __future__ import annotations
 
-import numbers
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
 from ovl_tf.errors import (
+    Location,
     OperatorTypeError,
+    OperatorValueError,
     OperatorZeroDivisionError,
     UnknownDimensionError,
 )
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim, Poly, Symbol
-from ovl_tf.ir.nodes import Compute, Const, Operand, Value, dim_operand
+from ovl_tf.ir.nodes import Const, Operand, dim_operand
 from ovl_tf.ir.primitives import Primitive
-from ovl_tf.ir.types import bool_, float64, int64
+from ovl_tf.ir.types import float64, int64
 from ovl_tf.language.frames import here
-from ovl_tf.language.known_sizes import KnownSize, as_truth, not_whole, whole_number
 from ovl_tf.language.scalars import Arithmetic, operate
 from ovl_tf.language.trace import Shapes, active, current, decide_statically
-from ovl_tf.language.typing_rules import Kind, Term, TracedTerm, compute, real_size
+from ovl_tf.language.typing_rules import Kind, Term, TracedTerm, adapt, as_term, compute
 
-_EQUAL_SIZES = "two sizes must be equal"
+Ratio: TypeAlias = tuple[Dim, Dim]
+Relation: TypeAlias = tuple[Dim, Literal["==", ">="], Dim]
+
 _PYTHON: dict[Primitive, Callable[..., Any]] = {
     p.ADD: operator.add,
     p.SUBTRACT: operator.sub,
@@ -41,298 +44,335 @@ _PYTHON: dict[Primitive, Callable[..., Any]] = {
     p.NOT_EQUAL: operator.ne,
     p.LESS: operator.lt,
     p.LESS_EQUAL: operator.le,
+    p.AND: operator.and_,
+    p.OR: operator.or_,
+    p.XOR: operator.xor,
+    p.INVERT: lambda x: not x if isinstance(x, bool) else ~x,
+    p.LEFT_SHIFT: operator.lshift,
+    p.RIGHT_SHIFT: operator.rshift,
 }
+_NUMBERS = int, float, np.integer, np.floating, np.bool_
 
 
-class _Symbolic(Arithmetic):
-    """A Python number that depends on unknown sizes."""
+class Size(Arithmetic):
+    """An int, a float or a bool, such as `n - 1`, `1 / n` or `n == m`.
 
-    __slots__ = ()
+    It holds a Python number if that is known, a polynomial if it is an unknown int, and otherwise
+    the operation that makes it. Python sees the same type, and a kernel the same rules, either way.
+    """
+
+    __slots__ = ("_term", "_type", "form", "location", "operands")
+
+    def __init__(self, form: Any, operands: Sequence[Any] = (), kind: type = int) -> None:
+        self.form = form  # a number, a Poly, or a Primitive
+        self.operands = operands
+        self._type = type(form) if self.is_known else kind
+        self.location = here() if self._type is bool and operands else None
+        self._term: Term | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._type
+
+    @property
+    def is_known(self) -> bool:
+        return not isinstance(self.form, (Poly, Primitive))
+
+    @property
+    def has_value(self) -> bool:
+        """Whether Python can be told what it is."""
+        return self.is_known or current().hints is not None
+
+    def is_same(self, other: Size) -> bool:
+        return not self.operands and self._type is other._type and self.form == other.form
 
     def value(self, shapes: Shapes) -> Any:
-        raise NotImplementedError
+        if self.operands:
+            return _PYTHON[self.form](*(_size(x).value(shapes) for x in self.operands))
+        return self.form if self.is_known else dims.evaluate(self.form, shapes)
 
     def symbols(self) -> set[Symbol]:
-        raise NotImplementedError
+        own = dims.symbols(self.form) if isinstance(self.form, Poly) else ()
+        return set(own).union(*(_size(x).symbols() for x in self.operands))
 
-    def _operate(self, primitive: Primitive, *values: Any) -> Any:
-        if primitive not in _PYTHON or not all(map(_is_python_number, values)):
-            return operate(primitive, *values)
-        whole = [_exact_dim(value) for value in values]
-        if None not in whole:
-            result = _operate_on_dims(primitive, *whole)  # type: ignore[arg-type]
-            if result is not None:
-                return result
-        return _operate_on_reals(primitive, values)
-
-    def _pin(self) -> Any:
+    def pin(self) -> Any:
         """The value, at the price of a trace that serves only these sizes."""
+        if self.is_known:
+            return self.form
         trace = current()
         if trace.hints is None:
             _refuse("use as a number")
         trace.pinned |= self.symbols()
         return self.value(trace.hints)
 
-    def __index__(self) -> int:
-        return operator.index(as_dim(self._pin()))  # type: ignore[arg-type]
+    def ratio(self) -> Ratio | None:
+        """The number as an exact fraction of dimensions."""
+        if not self.operands:
+            if self._type is not float:
+                return self.form + 0, 1
+            return self.form.as_integer_ratio() if (self.form * 1024).is_integer() else None
+        left, right = (_size(self.operands[k]).ratio() for k in (0, -1))
+        if left is None or right is None:
+            return None
+        (a, b), (c, d) = left, right
+        return {
+            p.NEGATIVE: (-a, b),
+            p.ADD: (a * d + c * b, b * d),
+            p.SUBTRACT: (a * d - c * b, b * d),
+            p.MULTIPLY: (a * c, b * d),
+            p.DIVIDE: (a * d, b * c),
+        }.get(self.form)
 
-    def __int__(self) -> int:
-        return int(self._pin())
+    def relations(self, holds: bool) -> list[Relation] | None:
+        """What must all be so for this test to come out as `holds`, if dimensions can say it."""
+        form = self.form
+        if self.is_known:
+            return [] if bool(form) == holds else [(0, ">=", 1)]
+        if form is p.INVERT:
+            return _size(self.operands[0]).relations(not holds)
+        if form in (p.AND, p.OR):
+            one, other = (_size(x).relations(holds) for x in self.operands)
+            if one is None or other is None:
+                return None
+            either = dims.maximum(_margin(one), _margin(other))
+            return one + other if (form is p.AND) == holds else [(either, ">=", 0)]
+        if self._type is not bool:
+            return Size(p.NOT_EQUAL, (self, 0), bool).relations(holds)
+        left, right = (_size(x).ratio() for x in self.operands)
+        if left is None or right is None or form is p.XOR:
+            return None
+        a, b = left[0] * right[1], right[0] * left[1]
+        if form in (p.EQUAL, p.NOT_EQUAL):
+            differ: Relation = dims.maximum(a - b, b - a), ">=", 1
+            return [(a, "==", b) if (form is p.EQUAL) == holds else differ]
+        if not dims.is_nonnegative(left[1] * right[1]):
+            return None
+        return [(b, ">=", a + (form is p.LESS)) if holds else (a, ">=", b + (form is not p.LESS))]
 
-    def __float__(self) -> float:
-        return float(self._pin())
+    def require(self, holds: bool, message: str, location: Location | None = None) -> bool:
+        """Has each launch check that this test comes out as `holds`, if a launch can."""
+        relations = self.relations(holds)
+        return relations is not None and all(
+            current().require(*relation, message, location or self.location)
+            for relation in relations
+        )
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self._pin(), digits)
+    def assumption(self) -> bool | None:
+        """The outcome of this test that only says that sizes are equal."""
+        for holds in (True, False) if self._type is bool else ():
+            relations = self.relations(holds)
+            if relations and all(relation == "==" for _, relation, _ in relations):
+                return holds
+        return None
 
     def __bool__(self) -> bool:
-        trace = current()
+        if self.is_known:
+            return bool(self.form)
+        trace, assumed = current(), self.assumption()
+        if assumed is not None and self.require(assumed, "two sizes must be equal"):
+            return assumed
         return trace.observe(self.value) if trace.hints is not None else _refuse("test")
 
-    def __hash__(self) -> int:
-        return hash(self._pin()) if _is_hinted() else id(self)
+    def _operate(self, primitive: Primitive, *values: Any) -> Any:
+        if any(isinstance(value, Arithmetic) and type(value) is not Size for value in values):
+            return operate(primitive, *values)
+        if not all(isinstance(value, _NUMBERS) for value in values):  # as in `[0] * n`
+            return _PYTHON[primitive](*map(_pinned, values))
+        sizes = [_size(value) for value in values]
+        if all(size.is_known for size in sizes):
+            result = _PYTHON[primitive](*(size.form for size in sizes))
+            return Size(result) if isinstance(result, (int, float)) else result
+        kinds = {size._type for size in sizes}
+        if primitive.gives_bool or (kinds == {bool} and primitive.accepts == p.BITS):
+            return _test(Size(primitive, sizes, bool))
+        if float not in kinds and not any(size.operands for size in sizes):
+            dim = _operate_on_dims(primitive, *(size.form + 0 for size in sizes))
+            if dim is not None:
+                return Size(dim)
+        is_inverse = primitive is p.POWER and sizes[1].is_known and sizes[1].form < 0
+        if primitive.allows(float64) and (float in kinds or primitive is p.DIVIDE or is_inverse):
+            real, trace = Size(primitive, sizes, float), current()
+            is_sound = trace.hints is None or trace.observe(real._is_real)
+            return real if is_sound else real.pin()  # which raises as Python does
+        return operate(primitive, *sizes)
 
-    def __format__(self, specification: str) -> str:
-        return format(self._pin(), specification) if _is_hinted() else "None"
-
-    def __repr__(self) -> str:
-        return format(self)
-
-
-class UnknownSize(_Symbolic):
-    """A dimension, or whole-number arithmetic on dimensions, that only the launch knows."""
-
-    __slots__ = ("dim",)
-
-    def __init__(self, dim: Poly) -> None:
-        self.dim = dim
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # A settled trace must take the paths that a concrete one takes, `isinstance` included.
-        return int if _is_hinted() else UnknownSize
-
-    def value(self, shapes: Shapes) -> int:
-        return dims.evaluate(self.dim, shapes)
-
-    def symbols(self) -> set[Symbol]:
-        return set(dims.symbols(self.dim))
-
-    def _as_term(self) -> Term:
-        return TracedTerm(self.dim, int64, Kind.SIZE)
-
-    def __lshift__(self, bits: Any) -> Any:
-        return self * (1 << bits)
-
-    def __rshift__(self, bits: Any) -> Any:
-        return self // (1 << bits)
-
-
-numbers.Integral.register(UnknownSize)
-
-
-class UnknownReal(_Symbolic):
-    """A float such as `1 / n`, computed in float64 as Python would."""
-
-    __slots__ = ("_primitive", "_symbols", "_values", "operand", "ratio")
-
-    def __init__(self, primitive: Primitive, values: Sequence[Any]) -> None:
-        self._primitive, self._values = primitive, values
-        self._symbols = {s for v in values if isinstance(v, _Symbolic) for s in v.symbols()}
-        self.operand = _in_preamble(primitive, *map(_real_operand, values))
-        self.ratio = _combine_ratios(primitive, [_ratio(value) for value in values])
-
-    def value(self, shapes: Shapes) -> Any:
-        parts = (v.value(shapes) if isinstance(v, _Symbolic) else v for v in self._values)
-        return _PYTHON[self._primitive](*parts)
-
-    def symbols(self) -> set[Symbol]:
-        return self._symbols
-
-    def is_real(self, shapes: Shapes) -> bool:
+    def _is_real(self, shapes: Shapes) -> bool:
         try:
             return isinstance(self.value(shapes), float)
         except ArithmeticError:
             return False
 
     def _as_term(self) -> Term:
-        return TracedTerm(self.operand, float64, Kind.WEAK, self._as_size)
+        if not self.operands and self._type is not float:
+            fits = not self.is_known or (self._type is int and abs(self.form) < 1 << 63)
+            return TracedTerm(dim_operand(self.form), int64, Kind.SIZE) if fits else self.form
+        if self._term is None:
+            with current().at(current().preamble):
+                self._term = self._emit()
+        return self._term
 
-    def _as_size(self) -> TracedTerm:
-        return TracedTerm(dim_operand(as_dim(self)), int64, Kind.SIZE)
+    def _emit(self) -> Term:
+        operand: Operand
+        if self.is_known:
+            operand = Const(self.form, float64)
+        elif self._type is bool:
+            return as_term(operate(self.form, *self.operands))
+        else:
+            operand = compute(self.form, *(adapt(as_term(x), float64) for x in self.operands))
+        whole = lambda: TracedTerm(dim_operand(as_dim(self)), int64, Kind.SIZE)  # noqa: E731
+        return TracedTerm(operand, float64, Kind.WEAK, whole)
+
+    def __index__(self) -> int:
+        return operator.index(as_dim(self.pin()))  # type: ignore[arg-type]
+
+    def __int__(self) -> int:
+        return int(self.pin())
+
+    def __float__(self) -> float:
+        return float(self.pin())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return Size(round(self.pin(), digits))
+
+    def __hash__(self) -> int:
+        return hash(self.pin())
+
+    def __repr__(self) -> str:
+        return repr(self.pin()) if self.has_value else "None"
+
+    def __format__(self, specification: str) -> str:
+        is_hidden = not self.has_value and current().is_wording_message
+        return "None" if is_hidden else format(self.pin(), specification)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._type, name):
+            raise AttributeError(f"'{self._type.__name__}' object has no attribute '{name}'")
+        return getattr(self.pin(), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Size, (self.form, self.operands, self._type)
+
+    def __deepcopy__(self, memo: Any) -> Size:
+        return self
+
+    def __lshift__(self, bits: Any) -> Any:
+        return self._operate(p.LEFT_SHIFT, self, bits)
+
+    def __rlshift__(self, other: Any) -> Any:
+        return self._operate(p.LEFT_SHIFT, other, self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self.pin(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        primitive = p.BY_NAME.get({"remainder": "mod"}.get(ufunc.__name__, ufunc.__name__))
+        is_plain = method == "__call__" and not options and all(map(np.isscalar, inputs))
+        if is_plain and primitive in _PYTHON:  # a NumPy scalar on the left of an operator
+            return self._operate(primitive, *inputs)
+        return getattr(ufunc, method)(*map(_pinned, inputs), **options)
 
 
-class SizeTest(Arithmetic):
-    """Comparisons of unknown sizes that must all hold (or, if `negated`, must not all hold).
+def _size(value: Any) -> Size:
+    if type(value) is Size:
+        return value
+    kind = next(k for k, also in _KINDS if isinstance(value, (k, also)))
+    return Size(kind(value))
 
-    In a kernel this is a bool. If Python tests an equality, it is assumed, and checked at launch.
-    """
 
-    __slots__ = ("_location", "_negated", "_pairs", "_primitive")
+_KINDS = (bool, np.bool_), (int, np.integer), (float, np.floating)
 
-    def __init__(self, primitive: Primitive, pairs: Sequence[tuple[Dim, Dim]], negated: bool):
-        self._primitive, self._pairs, self._negated = primitive, pairs, negated
-        self._location = here()
 
-    def __bool__(self) -> bool:
-        if self._primitive is not p.EQUAL:
-            _refuse("compare")
-        for left, right in self._pairs:
-            current().require(left, "==", right, _EQUAL_SIZES, self._location)
-        return not self._negated
+def _pinned(value: Any) -> Any:
+    return value.pin() if type(value) is Size else value
 
-    def _as_term(self) -> Term:
-        result: Operand = Const(True, bool_)
-        for pair in self._pairs:
-            result = compute(p.AND, result, compute(self._primitive, *map(dim_operand, pair)))
-        return TracedTerm(compute(p.INVERT, result) if self._negated else result, bool_)
+
+def _test(test: Size) -> Size:
+    """The test, or its outcome if that is the same for all sizes."""
+    relations = test.relations(True)
+    answers = [decide_statically(a - b, relation) for a, relation, b in relations or ()]
+    is_open = relations is None or (None in answers and False not in answers)
+    return test if is_open else Size(False not in answers)
+
+
+def _margin(relations: Sequence[Relation]) -> Dim:
+    """A dimension that is at least zero just where all the relations hold."""
+    margin: Dim = 0
+    for left, relation, right in relations:
+        margin = dims.minimum(margin, left - right)
+        margin = dims.minimum(margin, right - left) if relation == "==" else margin
+    return margin
 
 
 def size_of(dim: Dim) -> Any:
     """What the user sees for a dimension."""
-    return UnknownSize(dim) if isinstance(dim, Poly) else KnownSize(dim)
-
-
-def is_size(value: Any) -> bool:
-    return type(value) in (KnownSize, UnknownSize)
+    return dim if active.get() is None else Size(dim)
 
 
 def as_dim(value: Any) -> Dim:
     """The dimension for a number that the user gave as a size or a constant index."""
-    dim = _exact_dim(value)
-    if dim is not None:
-        return dim
-    if isinstance(value, UnknownReal):
-        if value.ratio is None:
-            return as_dim(value._pin())
-        numerator, denominator = value.ratio
-        quotient = _floor_divide(numerator, denominator)
-        message = "a size must divide evenly"
-        if current().require(numerator, "==", denominator * quotient, message):
-            return quotient
-        raise not_whole(value)
-    if not isinstance(value, (float, np.floating)):
+    if not isinstance(value, _NUMBERS):
+        if isinstance(value, Arithmetic):
+            current().blame([getattr(as_term(value), "operand", Const(0, int64))])
         raise OperatorTypeError(
             f"a size must be an int or come from a shape, not {type(value).__name__}. It cannot "
             "depend on a tensor's elements or on the position.",
             here(),
         )
-    return whole_number(value)
-
-
-def all_equal(pairs: Sequence[tuple[Dim, Dim]], negated: bool = False) -> Any:
-    """A bool if that can be told now, and otherwise a SizeTest."""
-    answers = [decide_statically(left - right, "==") for left, right in pairs]
-    if False in answers or None not in answers:
-        return as_truth((False not in answers) != negated)
-    if _is_hinted():
-        return as_truth(
-            all(current().require(a, "==", b, _EQUAL_SIZES) for a, b in pairs) != negated
-        )
-    return SizeTest(p.EQUAL, pairs, negated)
-
-
-def _is_hinted() -> bool:
-    trace = active.get()
-    return trace is not None and trace.hints is not None
-
-
-def _refuse(action: str) -> NoReturn:
-    raise UnknownDimensionError(
-        f"Python cannot {action} a dimension that is unknown until launch. Instead of `range(n)` "
-        "write `ovl.arange(n)`; of `if n < 5`, `with ovl.if_(n < 5)`; of `assert n < 5`, "
-        "`ovl.check(n < 5, message)`; of `min`, `max` or `math`, ovl's functions. Or give the "
-        "input a static shape, with `tf.ensure_shape`.",
+    size = _size(value)
+    if size._type is not float and not size.operands:
+        return size.form + 0  # type: ignore[no-any-return]
+    ratio = None if size.is_known else size.ratio()
+    if ratio is None and float(size.pin()).is_integer():
+        return int(size.pin())
+    if ratio is not None:
+        quotient = floor_divide(*ratio)
+        if current().require(ratio[0], "==", ratio[1] * quotient, "a size must divide evenly"):
+            return quotient
+    raise OperatorValueError(
+        f"{size!r} is not a whole number, so it cannot be a size or an index. If it does not have "
+        "to divide evenly, use `//`.",
         here(),
     )
 
 
-def _is_python_number(value: Any) -> bool:
-    return isinstance(value, (_Symbolic, int, float, np.integer, np.floating))
+def rounded(size: Size, rounding: Callable[[float], int]) -> Any:
+    """`math.floor`, `ceil` or `trunc` of a size, or None if that is not a size again."""
+    ratio = None if size.is_known else size.ratio()
+    if ratio is None or (rounding is math.trunc and not dims.is_nonnegative(ratio[0])):
+        return Size(rounding(size.pin())) if size.has_value else None
+    sign = -1 if rounding is math.ceil else 1
+    return Size(sign * floor_divide(sign * ratio[0], ratio[1]))
 
 
-def _exact_dim(value: Any) -> Dim | None:
-    if type(value) is UnknownSize:
-        return value.dim
-    return int(value) if isinstance(value, (int, np.integer)) else None
-
-
-def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
-    if isinstance(divisor, int):
-        valid = divisor != 0
-    else:
-        valid = current().require(divisor, ">=", 1, "a size that divides must be positive")
-    if not valid:
+def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    positive: Dim | None = divisor or None
+    if isinstance(divisor, Poly):
+        positive = current().at_least(divisor, 1, "a size that divides must be positive")
+    if positive is None:
         raise OperatorZeroDivisionError("a size is divided by a size that is not positive.", here())
-    return dims.floor_divide(dividend, divisor)
+    return dims.floor_divide(dividend, positive)
 
 
-def _operate_on_dims(primitive: Primitive, left: Dim, right: Dim = 0) -> Any:
-    """None where the result is not a whole number."""
-    if primitive in (p.EQUAL, p.NOT_EQUAL):
-        return all_equal([(left, right)], negated=primitive is p.NOT_EQUAL)
-    if primitive in (p.LESS, p.LESS_EQUAL):
-        answer = current().decide(right - left - int(primitive is p.LESS), ">=")
-        return SizeTest(primitive, [(left, right)], False) if answer is None else as_truth(answer)
+def _operate_on_dims(primitive: Primitive, left: Dim, right: Dim = 0) -> Dim | None:
     if primitive in (p.ADD, p.SUBTRACT, p.MULTIPLY):
-        return size_of(_PYTHON[primitive](left, right))
+        return _PYTHON[primitive](left, right)  # type: ignore[no-any-return]
     if primitive in (p.FLOOR_DIVIDE, p.MOD):
-        quotient = _floor_divide(left, right)
-        return size_of(quotient if primitive is p.FLOOR_DIVIDE else left - right * quotient)
+        quotient = floor_divide(left, right)
+        return quotient if primitive is p.FLOOR_DIVIDE else left - right * quotient
     if primitive in (p.NEGATIVE, p.ABSOLUTE):
-        return size_of(-left if primitive is p.NEGATIVE else dims.maximum(left, -left))
-    if primitive is p.POWER and isinstance(right, int) and 0 <= right <= 8:
-        return size_of(dims.product([left] * right))
-    if primitive is p.POWER and not (isinstance(right, int) and right < 0):
-        sizes = size_of(left), size_of(right)
-        return int(sizes[0]) ** int(sizes[1]) if _is_hinted() else operate(primitive, *sizes)
-    return None
-
-
-def _operate_on_reals(primitive: Primitive, values: Sequence[Any]) -> Any:
-    if primitive.gives_bool and not _is_hinted():
-        return operate(primitive, *values)
-    real = UnknownReal(primitive, values)
-    if primitive.gives_bool:
-        return as_truth(bool(real))
-    if _is_hinted() and not current().observe(real.is_real):
-        return real._pin()  # which raises as Python does
-    return real
-
-
-def _in_preamble(primitive: Primitive, *arguments: Operand) -> Value:
-    trace, result = current(), Value(primitive.result_dtype([float64]))
-    trace.preamble.append(Compute(result, primitive, arguments))
-    trace.visible.add(result)
-    return result
-
-
-def _real_operand(value: Any) -> Operand:
-    if type(value) is UnknownSize:
-        return real_size(value.dim, _in_preamble)
-    return value.operand if isinstance(value, UnknownReal) else Const(float(value), float64)
-
-
-def _ratio(value: Any) -> tuple[Dim, Dim] | None:
-    """The number as an exact fraction of dimensions."""
-    if isinstance(value, UnknownReal):
-        return value.ratio
-    dim = _exact_dim(value)
-    if dim is not None:
-        return dim, 1
-    return float(value).as_integer_ratio() if (float(value) * 1024).is_integer() else None
-
-
-def _combine_ratios(
-    primitive: Primitive, ratios: Sequence[tuple[Dim, Dim] | None]
-) -> tuple[Dim, Dim] | None:
-    if ratios[0] is None or ratios[-1] is None:
+        return -left if primitive is p.NEGATIVE else dims.maximum(left, -left)
+    if not isinstance(right, int) or right < 0:
         return None
-    (a, b), (c, d) = ratios[0], ratios[-1]
-    return {
-        p.NEGATIVE: (-a, b),
-        p.ADD: (a * d + c * b, b * d),
-        p.SUBTRACT: (a * d - c * b, b * d),
-        p.MULTIPLY: (a * c, b * d),
-        p.DIVIDE: (a * d, b * c),
-    }.get(primitive)
+    if primitive in (p.LEFT_SHIFT, p.RIGHT_SHIFT):
+        return left * (1 << right) if primitive is p.LEFT_SHIFT else floor_divide(left, 1 << right)
+    return dims.product([left] * right) if primitive is p.POWER and right <= 8 else None
+
+
+def _refuse(action: str) -> NoReturn:
+    raise UnknownDimensionError(
+        f"Python cannot {action} a dimension that is unknown until launch. It serves in "
+        "arithmetic, `if`, `assert` and a `for` statement over `range(n)` (or `ovl.arange(n)`), "
+        "but not as the length of a list or as a key. Give the input a static shape, with "
+        "`tf.ensure_shape`.",
+        here(),
+    )

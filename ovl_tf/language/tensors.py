@@ -14,9 +14,9 @@ from ovl_tf.ir.types import DType, bool_, int64
 from ovl_tf.language.frames import here
 from ovl_tf.language.scalars import Arithmetic, Scalar, as_dtype
 from ovl_tf.language.shapes import HasTensorType, TensorType, as_dims
-from ovl_tf.language.sizes import UnknownReal, UnknownSize, as_dim, size_of
+from ovl_tf.language.sizes import as_dim, size_of
 from ovl_tf.language.trace import current
-from ovl_tf.language.typing_rules import Kind, Term, TracedTerm, adapt, as_term, is_fractional
+from ovl_tf.language.typing_rules import Kind, Term, TracedTerm, adapt, as_term
 
 
 class Position(Arithmetic, HasTensorType):
@@ -60,6 +60,7 @@ class Tensor(Arithmetic, HasTensorType):
     """An input, an output or a local tensor, read and written one element at a time."""
 
     __slots__ = ("_buffer", "_type")
+    __hash__ = object.__hash__
 
     def __init__(self, buffer: Buffer, dtype: DType) -> None:
         self._buffer = buffer
@@ -72,7 +73,7 @@ class Tensor(Arithmetic, HasTensorType):
     def __getitem__(self, index: Any) -> Scalar:
         if self._buffer.role is Role.OUTPUT:
             raise OperatorTypeError(
-                "an output cannot be read. Keep the value in a variable or in `ovl.zeros(...)`, "
+                "an output cannot be read. Keep the value in a name or in `ovl.zeros(...)`, "
                 "or add to the output with `ovl.scatter_add(out, index, value)`.",
                 here(),
             )
@@ -110,8 +111,7 @@ class Tensor(Arithmetic, HasTensorType):
     def _component(self, item: Any, axis: int) -> Operand:
         if isinstance(item, slice) or item is Ellipsis or item is None:
             raise OperatorTypeError(
-                "tensors are indexed one element at a time: loop with `ovl.arange` instead of "
-                "slicing.",
+                "tensors are indexed one element at a time: write a loop instead of a slice.",
                 here(),
             )
         if isinstance(item, Position) and len(item) != 1:
@@ -120,18 +120,19 @@ class Tensor(Arithmetic, HasTensorType):
                 "Unpack it: `x[(*pos, k)]`.",
                 here(),
             )
-        if not isinstance(item, (int, float, np.number, UnknownSize, UnknownReal)):
+        if not isinstance(item, (int, float, np.number)):
             term = as_term(item)
-            if is_fractional(term):
+            if isinstance(term, TracedTerm) and term.dtype.is_float and not term.whole:
                 raise OperatorTypeError(
-                    "an index must be an integer. Convert it with `ovl.cast(value, ovl.int64)`.",
+                    "an index must be an integer. For a whole quotient write `//`, not `/`, and "
+                    "convert any other float with `int(value)`.",
                     here(),
                 )
             return adapt(term, int64, widen=True)
         dim, size = as_dim(item), self._buffer.shape[axis]
         if False in (current().decide(dim, ">="), current().decide(size - 1 - dim, ">=")):
             raise OperatorIndexError(
-                f"index {item} is out of range for axis {axis} of {self._describe()}, of shape "
+                f"index {size_of(dim)!r} is out of range for axis {axis} of {self._describe()}, of shape "
                 f"{self.shape}. Indices count from 0, and the last one is `size - 1`, not -1.",
                 here(),
             )
@@ -168,13 +169,13 @@ def position_in(shape: Any) -> Position:
     if trace.grid is not None:
         raise OperatorValueError(
             "`position_in` is called a second time. Keep the first result, and cover further axes "
-            "with `ovl.arange` or a second operator.",
+            "with a loop or a second operator.",
             here(),
         )
     trace.grid = as_dims(shape)
     trace.position = tuple(Value(int64) for _ in trace.grid)
-    trace.visible.update(trace.position)
-    trace.remember_frames()
+    for component in trace.position:
+        trace.define(component, trace.body)
     return Position(trace.position)
 
 
@@ -190,8 +191,7 @@ def output(shape: Any, dtype: Any = None) -> Tensor:
     trace = current()
     buffer = Buffer("", as_dtype(dtype), as_dims(shape), Role.OUTPUT)
     trace.outputs[buffer] = here()
-    trace.visible.add(buffer)
-    trace.remember_frames()
+    trace.define(buffer, trace.body)
     return Tensor(buffer, buffer.dtype)
 
 

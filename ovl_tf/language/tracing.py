@@ -1,9 +1,10 @@
-"""Runs an operator's function once, to get its program."""
+"""Runs an operator's function, to get its program."""
 
 from __future__ import annotations
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 from ovl_tf.errors import (
     NOWHERE,
     Location,
-    OperatorError,
     OperatorSyntaxError,
     OperatorTypeError,
     OperatorValueError,
@@ -21,12 +21,18 @@ from ovl_tf.ir.dims import Symbol, input_shape
 from ovl_tf.ir.nodes import Buffer, Kernel, Program, Role, nesting_depth, walk
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.verify import verify
-from ovl_tf.language import frames, hooks
-from ovl_tf.language.bindings import name_definitions
+from ovl_tf.language import frames, hooks, interception
+from ovl_tf.language.blocks import TooLargeError, check_depth, freeze
 from ovl_tf.language.inputs import StaticShape
 from ovl_tf.language.recent import Recent
+from ovl_tf.language.scalars import Arithmetic
+from ovl_tf.language.state import are_identical
 from ovl_tf.language.tensors import Tensor
-from ovl_tf.language.trace import Guard, Shapes, Trace, active, check_depth
+from ovl_tf.language.trace import Guard, Shapes, Site, Trace, active
+from ovl_tf.passes.dead_code import prune
+
+# A trace swaps the code of the user's functions while it runs.
+_one_at_a_time = threading.RLock()
 
 
 class NoOutputsError(OperatorValueError):
@@ -60,41 +66,61 @@ def definition_of(function: Callable[..., Any]) -> Location:
 
 
 def trace_program(subject: Subject, shapes: Sequence[StaticShape], hints: Shapes | None) -> Traced:
-    """Sizes that are None become symbols, whose values `hints` may give."""
-    trace = Trace(sys._getframe(), hints)
+    """Sizes that are None become symbols, whose values `hints` may give.
+
+    Loops over known sizes are traced as loops at first. Those that turn out to need Python's own
+    numbers are unrolled in a further attempt.
+    """
+    static: set[Site] = set()
+    errors: list[Exception] = []
+    while True:
+        trace = Trace(sys._getframe(), hints, static)
+        with _one_at_a_time:
+            try:
+                return _attempt(subject, trace, shapes)
+            except Exception as error:
+                errors.append(error)
+                suspects = trace.suspects()
+                if isinstance(error, TooLargeError) or not suspects:
+                    break
+                trace.state.undo(None)
+                static |= suspects
+            finally:
+                trace.state.undo(lambda value: isinstance(value, Arithmetic))
+    # That a loop is too long to unroll says less than why it had to be.
+    failure = errors[0] if isinstance(errors[-1], TooLargeError) else errors[-1]
+    traceback = frames.without_our_frames(failure.__traceback__)
+    raise failure.with_traceback(traceback) from failure.__cause__
+
+
+def _attempt(subject: Subject, trace: Trace, shapes: Sequence[StaticShape]) -> Traced:
     inputs = tuple(
-        Buffer(
-            subject.input_names[number],
-            subject.dtypes[number],
-            input_shape(number, shape),
-            Role.INPUT,
+        Buffer(name, dtype, input_shape(number, shape), Role.INPUT)
+        for number, (name, dtype, shape) in enumerate(
+            zip(subject.input_names, subject.dtypes, shapes, strict=True)
         )
-        for number, shape in enumerate(shapes)
     )
-    trace.visible.update(inputs)
+    for buffer in inputs:
+        trace.define(buffer, trace.body)
     token = active.set(trace)
     try:
         with hooks.plain_python():
-            returned = subject.run([Tensor(buffer, buffer.dtype) for buffer in inputs])
-        return _finish(subject, trace, inputs, returned)
-    except OperatorError as error:
-        raise error.with_traceback(frames.without_our_frames(error.__traceback__)) from None
+            run = interception.seen(subject.run)
+            returned = run([Tensor(buffer, buffer.dtype) for buffer in inputs])
+        return _finish(subject, trace, inputs, interception.seen(returned))
     finally:
         active.reset(token)
-        trace.forget_frames()
 
 
 def _finish(subject: Subject, trace: Trace, inputs: tuple[Buffer, ...], returned: Any) -> Traced:
-    trace.raise_mistake()
+    trace.close(None)
     for location in trace.unentered.values():
         raise OperatorSyntaxError("this block is never entered: write `with` before it.", location)
-    if len(trace.scopes) != 1:
-        raise OperatorSyntaxError(
-            "the operator returns from inside an `arange` loop. Leave it with `ovl.break_()`.",
-            subject.location,
-        )
-    for frame in trace.frames:
-        name_definitions(frame)
+    for holder, contents, message in trace.state.shared.values():
+        if not are_identical(holder.read(), contents):
+            raise OperatorSyntaxError(message, subject.location)
+    if trace.blamed:
+        raise OperatorTypeError("Python needs the value of a loop's index.", subject.location)
     outputs, results = _outputs(subject, trace, returned)
     if trace.grid is None:
         raise OperatorValueError(
@@ -102,9 +128,10 @@ def _finish(subject: Subject, trace: Trace, inputs: tuple[Buffer, ...], returned
             "once; for a single worker, the shape is `[]`.",
             subject.location,
         )
-    body = (*trace.preamble, *trace.close())
+    body = freeze(trace.body, subject.location)
     check_depth(nesting_depth(body), subject.location)
-    kernel = Kernel(subject.name, trace.grid, trace.position, body)
+    # Most names that were joined are never read again.
+    kernel = prune(Kernel(subject.name, trace.grid, trace.position, body), keep_accesses=True)
     program = verify(Program(subject.name, inputs, outputs, (kernel,), tuple(trace.requirements)))
     return Traced(_interned(program), results, trace.guards, frozenset(trace.pinned))
 
@@ -116,6 +143,7 @@ def _outputs(
     outputs: list[Buffer] = []
     results: list[int | None] = []
     for item in items:
+        item = interception.seen(item)
         if item is None and (subject.is_gradient or returned is None):
             results.append(None)
             continue

@@ -1,4 +1,4 @@
-"""Traced numbers, and the rules by which they meet: no silent promotion."""
+"""Traced numbers, and the rules by which they meet: no width is silently promoted."""
 
 from __future__ import annotations
 
@@ -23,17 +23,22 @@ from ovl_tf.language.trace import current
 class Kind(enum.Enum):
     """How readily a number takes another dtype."""
 
-    TYPED = enum.auto()  # never
+    TYPED = enum.auto()  # only an integer that meets a float does
     INDEX = enum.auto()  # an int64 that integers join, and that any integer destination takes
-    SIZE = enum.auto()  # an index among integers, and like a Python int among floats
-    WEAK = enum.auto()  # like a Python number: made only of constants and bools
+    SIZE = enum.auto()  # an index that is the same in all workers
+    WEAK = (
+        enum.auto()
+    )  # like a Python number: made of constants and bools, or a quotient of integers
 
 
 class TracedTerm(NamedTuple):
     operand: Operand
     dtype: DType  # a half type here is float32 in the operand
     kind: Kind = Kind.TYPED
-    whole: Callable[[], TracedTerm] | None = None  # for a quotient of sizes: the same as a size
+    whole: Whole | None = None  # for a float that may serve as an integer: the same as one
+
+    def _as_term(self) -> TracedTerm:
+        return self
 
     @property
     def is_adaptable(self) -> bool:
@@ -42,6 +47,7 @@ class TracedTerm(NamedTuple):
 
 Number: TypeAlias = bool | int | float
 Term: TypeAlias = TracedTerm | Number
+Whole: TypeAlias = Callable[[], TracedTerm]
 
 
 def as_term(value: Any) -> Term:
@@ -112,26 +118,51 @@ def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kin
     """The dtype in which `primitive` works on these terms."""
     traced = [term for term in terms if isinstance(term, TracedTerm)]
     firm = [term for term in traced if not term.is_adaptable]
-    sized = any(term.kind is Kind.SIZE or term.whole for term in traced)
-    if firm:
-        indexed = sized or any(term.kind is Kind.INDEX for term in firm)
-        if indexed and all(term.dtype.is_integer for term in firm):
-            return int64, Kind.INDEX
-        if any(term.dtype is not firm[0].dtype for term in firm):
-            names = " and ".join(_describe(term) for term in firm)
-            raise OperatorTypeError(
-                f"`{primitive}` got {names}, and dtypes are never promoted. Convert one side "
-                "with `ovl.cast(value, dtype)`.",
-                here(),
-            )
-        return firm[0].dtype, Kind.TYPED
+    if any(term.dtype.is_float for term in firm):
+        return _shared_dtype(primitive, [t for t in firm if t.dtype.is_float]), Kind.TYPED
     bools = (t.dtype is bool_ if isinstance(t, TracedTerm) else isinstance(t, bool) for t in terms)
     if primitive.allows(bool_) and all(bools):
         return bool_, Kind.TYPED
-    divides = primitive is primitives.DIVIDE
-    if divides or not primitive.allows(int64) or any(map(is_fractional, terms)):
+    if (
+        primitive is primitives.DIVIDE
+        or not primitive.allows(int64)
+        or any(map(is_fractional, terms))
+    ):
         return float64, Kind.WEAK
-    return int64, Kind.SIZE if sized else Kind.WEAK
+    kinds = {term.kind for term in traced if term.dtype is not bool_}
+    if not firm:
+        return int64, Kind.SIZE if Kind.SIZE in kinds else Kind.WEAK
+    # A traced count may not fit in the other side's dtype, and a comparison must not wrap it.
+    if kinds & {Kind.INDEX, Kind.SIZE} or (primitive.gives_bool and Kind.WEAK in kinds):
+        return int64, Kind.INDEX
+    return _shared_dtype(primitive, firm), Kind.TYPED
+
+
+def _shared_dtype(primitive: Primitive, terms: Sequence[TracedTerm]) -> DType:
+    if any(term.dtype is not terms[0].dtype for term in terms):
+        raise OperatorTypeError(
+            f"`{primitive}` got {' and '.join(map(_describe, terms))}, and widths are never "
+            "promoted. Convert one side with `ovl.cast(value, dtype)`.",
+            here(),
+        )
+    return terms[0].dtype
+
+
+def whole_form(terms: Sequence[Term], operation: Callable[..., Any]) -> Whole | None:
+    """How to do an operation in integers, if its floats may all be whole, as in `i + n / 2`."""
+    fractional = [term for term in terms if is_fractional(term)]
+    if not fractional or not all(
+        term.whole if isinstance(term, TracedTerm) else float(term).is_integer()
+        for term in fractional
+    ):
+        return None
+
+    def whole(term: Term) -> Term:
+        if not is_fractional(term):
+            return term
+        return term.whole() if isinstance(term, TracedTerm) and term.whole else int(term)  # type: ignore[arg-type]
+
+    return lambda: as_term(operation(*map(whole, terms)))  # type: ignore[return-value]
 
 
 def adapt(term: Term, dtype: DType, *, widen: bool = False) -> Operand:
@@ -145,14 +176,13 @@ def adapt(term: Term, dtype: DType, *, widen: bool = False) -> Operand:
     elif dtype.is_integer:
         allowed = term.dtype.is_integer and (widen or term.kind is not Kind.TYPED)
     else:
-        allowed = dtype.is_float and term.is_adaptable
-    if not allowed:
-        raise OperatorTypeError(
-            f"{_describe(term)} is used where {dtype} is needed, and dtypes are never promoted. "
-            f"Convert it with `ovl.cast(value, ovl.{'bool_' if dtype is bool_ else dtype})`.",
-            here(),
-        )
-    return convert(term.operand, dtype.computed)
+        allowed = dtype.is_float and (term.is_adaptable or term.dtype.is_integer)
+    if allowed:
+        return convert(term.operand, dtype.computed)
+    mend = f"Convert it with `ovl.cast(value, ovl.{'bool_' if dtype is bool_ else dtype})`."
+    if dtype.is_integer and term.dtype.is_float:
+        mend += " `/` gives a float even between integers: for a whole quotient, write `//`."
+    raise OperatorTypeError(f"{_describe(term)} is used where {dtype} is needed. {mend}", here())
 
 
 def _constant(number: Number, dtype: DType) -> Const:
@@ -176,4 +206,6 @@ def _constant(number: Number, dtype: DType) -> Const:
 
 
 def _describe(term: TracedTerm) -> str:
+    if term.kind is Kind.WEAK and term.dtype.is_float:
+        return "a float"
     return "an index value (int64)" if term.kind is Kind.INDEX else str(term.dtype)

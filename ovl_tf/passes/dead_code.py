@@ -27,7 +27,8 @@ def remove_dead_code(program: Program) -> Program:
     return replace(program, kernels=tuple(map(prune, program.kernels)))
 
 
-def prune(kernel: Kernel) -> Kernel:
+def prune(kernel: Kernel, keep_accesses: bool = False) -> Kernel:
+    """With `keep_accesses`, loads and stores that may be out of range stay."""
     # What each statement, value and local buffer needs in order to be right.
     needs: dict[object, list[object]] = defaultdict(list)
     pending: list[object] = []
@@ -35,6 +36,9 @@ def prune(kernel: Kernel) -> Kernel:
     def visit(block: Block, parent: Statement | None) -> None:
         for statement in block:
             needs[statement] += parent, *operands(statement)
+            if keep_accesses and isinstance(statement, (Load, Store)) and statement.index:
+                needs[statement].append(statement.buffer)
+                pending.append(statement)
             if isinstance(statement, (Compute, Load)):
                 needs[statement.result].append(statement)
             if isinstance(statement, Load):

@@ -38,7 +38,7 @@ def position_even_if_empty(shape: Sequence[Any], first_axis: int = 0) -> tuple[A
 
     From `first_axis` on, an empty axis still has a worker, so that index data is checked.
     """
-    grid = [max(n, 1) if isinstance(n, int) else ovl.maximum(n, 1) for n in shape[first_axis:]]
+    grid = [max(n, 1) for n in shape[first_axis:]]
     pos = ovl.position_in([*shape[:first_axis], *grid])
     return pos, all_of(i < size for i, size in zip(pos, shape, strict=True))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import ovl_tf as ovl
+from ovl_tf.language.scalars import truncated_quotient
 from ovl_tf.stdops._arguments import require, require_numbers
 from ovl_tf.stdops._broadcasting import elementwise, infix
 
@@ -46,7 +47,7 @@ def div(a: Any, b: Any) -> Any:
     >>> ovl.evaluate(div([7, -7], 2)).tolist()
     [3, -3]
     """
-    return a / b
+    return truncated_quotient(a, b)
 
 
 @infix

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ovl_tf as ovl
+from ovl_tf.language.scalars import truncated_quotient
 from ovl_tf.stdops._arguments import axis_numbers, require, require_at_most
 
 
@@ -96,7 +97,8 @@ def reduce_mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     reduction, wide = _Reduction(x, axis, keepdims), _wide_type(x)
     if x.dtype.is_integer:
         require_at_most(1, reduction.count, "`axis` must not be empty for a mean of integers", x=x)
-    return reduction.result(reduction.total(wide, x.__getitem__) / ovl.cast(reduction.count, wide))
+    total = reduction.total(wide, x.__getitem__)
+    return reduction.result(truncated_quotient(total, ovl.cast(reduction.count, wide)))
 
 
 @ovl.operator(forbid_none_valued_constants=False)
