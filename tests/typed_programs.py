@@ -3,9 +3,8 @@
 Floats hold small whole numbers only, so that any order of summing gives exactly the same result.
 """
 
-import random
-
 import numpy as np
+from draws import Draws
 
 import ovl_tf as ovl
 from ovl_tf.ir.types import ALL_DTYPES
@@ -16,7 +15,7 @@ class Writer:
     """`held` lists what is in scope: loop indices, variables and local tensors."""
 
     def __init__(self, seed, inputs, outputs, row):
-        self.random = random.Random(seed)
+        self.random = Draws(seed)
         self.inputs, self.outputs, self.row = inputs, outputs, row
         self.length = inputs[0].shape[1]
 

@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from ovl_tf.language.frames import has_no_source, is_library_class
-from ovl_tf.language.trace import current
+from ovl_tf.language.trace import active
 from ovl_tf.language.translate import translated_code
 
 Thing = TypeVar("Thing")
@@ -31,10 +31,11 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 def adopt(thing: Thing) -> Thing:
     """Translates a function, what it wraps, or the methods of a class or of an object's class."""
-    state, kind = current().state, type(thing)
+    trace, kind = active.get(), type(thing)
     subject: Any = thing if kind in _WRAPPERS or issubclass(kind, type) else kind
-    if id(subject) in state.adopted:
+    if trace is None or id(subject) in trace.state.adopted:
         return thing
+    state = trace.state
     state.adopted[id(subject)] = subject
     if kind is FunctionType and has_no_source(subject.__code__):
         code = translated_code(subject)

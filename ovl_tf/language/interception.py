@@ -131,7 +131,7 @@ def changed(thing: Any, name: str, is_attribute: bool = True, is_update: bool = 
 
 def copied(value: Any, writes_back: bool = True) -> Any:
     """`=` stores a variable's value, not the variable."""
-    return value._copy(writes_back) if type(value) is Variable else value
+    return value._copy(writes_back) if type(value) is Variable and active.get() else value
 
 
 def bound(value: Any, name: str) -> Any:

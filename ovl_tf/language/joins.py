@@ -146,6 +146,8 @@ def is_visible(trace: Trace, value: Any, scope: Scope | None = None) -> bool:
     kind = type(value)
     if kind is Scalar or kind is Variable:
         return trace.sees(value._buffer if kind is Variable else value._traced.operand, scope)
+    if trace.state.holder(value) in trace.state.live:  # its items are joined on their own
+        return True
     parts = _parts(value, None) if kind in (Maybe, Choice) or _is_group(value) else ()
     return all(is_visible(trace, part, scope) for part in parts)
 
@@ -396,6 +398,9 @@ def join(trace: Trace, edges: Sequence[Edge], start: Cursor, block: OpenBlock) -
     holders = dict.fromkeys(itertools.chain(trace.state.live, *(e.snapshot for e in edges)))
     before = block.snapshot
     for holder in holders:
+        now = holder.read()
+        if before.get(holder) is now and all(e.snapshot.get(holder) is now for e in edges):
+            continue
         paths = [(e, contents) for e in edges if (contents := e.contents(holder)) is not None]
         versions = [contents for _, contents in paths]
         if len(paths) < 1 + (holder.born > block.time):

@@ -66,12 +66,16 @@ class Cell(Holder):
     """One of a translated function's names."""
 
     holds_names = True
+    _last: Contents = {}  # noqa: RUF012  # given again while it is true, which is quick to compare
 
     def read(self) -> Contents:
         try:
-            return {self.name: self.thing.cell_contents}
+            value = self.thing.cell_contents
         except ValueError:
             return {}
+        if self._last.get(self.name, self) is not value:
+            self._last = {self.name: value}
+        return self._last
 
     def write(self, contents: Contents) -> None:
         if contents:
@@ -161,6 +165,8 @@ def holder_for(thing: Any, name: str = "") -> Holder:
 
 
 def are_identical(one: Contents, other: Contents) -> bool:
+    if one is other:
+        return True
     return list(one) == list(other) and all(map(operator.is_, one.values(), other.values()))
 
 
