@@ -1,45 +1,57 @@
 """A hashable summary of everything that a function or constant could make a trace depend on.
 
 Tracing takes far longer than an eager op, so traces are reused while the fingerprints stay equal.
-Whatever cannot be summarised for certain has no fingerprint, and is traced on every call.
+A value is known to be pure, or is taken apart into values that are. Anything else, and so every
+way to a file, a clock or a library's setting, has no fingerprint and is traced on every call.
 """
 
 from __future__ import annotations
 
 import dis
-import enum
 import functools
 import sys
-from collections.abc import Collection, Hashable, Iterator
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+import types
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from ovl_tf.ir.types import DType
 
-# Nobody rebinds what is in these, and apart from the names below it gives the same on every call.
-_LIBRARIES = frozenset(
-    "__future__ _operator abc builtins collections enum functools itertools keras math ml_dtypes "
-    "numpy operator ovl_tf tensorflow typing".split()
+# The functions and classes of these depend on their arguments alone, apart from the impure ones.
+_TRUSTED = frozenset(
+    "_collections _functools _operator abc builtins cmath collections contextlib enum functools "
+    "itertools math ml_dtypes numbers operator ovl_tf types typing".split()
 )
-_CHANGING_BUILTINS = frozenset(("eval", "exec", "globals", "input", "open"))
-_CHANGING_ATTRIBUTES = frozenset(("floatx", "fromfile", "genfromtxt", "load", "loadtxt", "random"))
-_ATOMS = frozenset((bool, int, str, bytes, type(None), type(...), DType))
-_DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
-_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_IMPURE = frozenset(
+    "__import__ breakpoint eval exec globals hash id input "
+    "cache_directory explain load_saved_model profile".split()
+)
+_PURE_IN_NUMPY = frozenset(
+    "all any arange argsort array asarray bool bool_ clip concatenate cumprod cumsum dot dtype eye "
+    "finfo full iinfo issubdtype linspace max mean min ndarray ndindex ones outer prod round sum "
+    "where zeros".split()
+)
+_TOO_LARGE = frozenset(("keras", "numpy", "tensorflow"))  # to be worth taking apart
+# These attributes are not summarised, so code that names one has no fingerprint.
+_HIDDEN = frozenset(
+    "__annotations__ __builtins__ __closure__ __code__ __dataclass_fields__ __dataclass_params__ "
+    "__dict__ __doc__ __globals__ __hash__ __module__ __name__ __orig_bases__ __parameters__ "
+    "__qualname__ __self__ __subclasses__ __weakref__ _abc_impl".split()
+)
+_METHOD_WRITERS = ("collections", "dataclasses", "namedtuple_", "reprlib")
+_ROUTINES: Any = (type, FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum))
+_C_METHODS = (BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_ATOMS = frozenset((bool, int, bytes, type(None), type(...), type(NotImplemented), DType))
 _MAX_OBJECTS = 400
 _MAX_ARRAY_BYTES = 4096
-_MISSING = object()
+
+_Parts = tuple[Any, Collection[Any]]  # something hashable that stands for a value, and its contents
+_Binding = tuple[dict[str, Any], Any, Any]  # a namespace, a name, and its value
+
+_pure: dict[int, Any] = {}  # those met so far, by id
+_codes: dict[int, _Code] = {}
 
 
 class _Opaque(Exception):
@@ -48,186 +60,171 @@ class _Opaque(Exception):
 
 def fingerprint(*values: Any) -> Hashable | None:
     try:
-        return _summarise_all(None, values, {})
-    except (_Opaque, RecursionError):
+        return _summarise(None, values, {})
+    except (_Opaque, RecursionError, ValueError):  # the last is for an empty cell
         return None
 
 
-class _Code:
-    """What a code object reads from outside. Hashed by identity: code objects ignore their file."""
+def _summarise(label: Any, values: Collection[Any], seen: dict[int, Any]) -> Hashable:
+    """Every eager call comes through here, so plain values cost no further call."""
+    summary = [label]
+    for value in values:
+        kind = type(value)
+        if kind is str or id(value) in _pure:
+            summary.append(value)
+        elif kind is float:
+            summary.append((kind, value.hex()))
+        elif kind in _ATOMS:
+            summary.append((kind, value))
+        elif id(value) in seen:
+            summary.append(seen[id(value)][0])
+        else:
+            label, parts = _function(value) if kind is FunctionType else _take_apart(value)
+            if len(parts) > _MAX_OBJECTS or len(seen) > _MAX_OBJECTS:
+                raise _Opaque
+            if label is not value:
+                seen[id(value)] = len(seen), value
+            summary.append(_summarise(label, parts, seen) if parts else label)
+    return tuple(summary)
 
-    def __init__(self, code: CodeType) -> None:
-        self._code = code  # keeps its id taken
-        instructions = [i for i in _instructions(code) if i.opname != "EXTENDED_ARG"]
-        self.globals = {i.argval: None for i in instructions if i.opname in _GLOBAL_LOADS}
-        imports = [k for k, i in enumerate(instructions) if i.opname == "IMPORT_NAME"]
-        modules = [instructions[k].argval for k in imports]
-        self.imports = [*modules, *(name.partition(".")[0] for name in modules if "." in name)]
-        has_relative_import = any(instructions[k - 2].argval for k in imports)
-        attributes = {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-        self.may_change = has_relative_import or bool(
-            attributes & _CHANGING_ATTRIBUTES or self.globals.keys() & _CHANGING_BUILTINS
-        )
+
+class _Code:
+    """What a function reads from outside. Hashed by identity: code objects ignore their file."""
+
+    def __init__(self, function: Any) -> None:
+        self._code, self.scope = function.__code__, function.__globals__  # keeps its id taken
+        package = _package(self.scope.get("__name__"))
+        self.is_trusted, self.is_opaque = package in _TRUSTED, package in _TOO_LARGE
+        cells = self._code.co_freevars
+        chains: list[list[Any]] = []  # each a global's name or a cell's number, and attributes
+        chain: list[Any] = []
+        for i in () if self.is_trusted or self.is_opaque else _instructions(self._code):
+            self.is_opaque |= i.opname == "IMPORT_NAME" or str(i.argval) in _HIDDEN
+            if i.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                chain.append(i.argval)
+            elif "GLOBAL" in i.opname or i.opname == "LOAD_NAME":
+                chains.append(chain := [i.argval])
+            elif "DEREF" in i.opname and i.argval in cells:
+                chains.append(chain := [cells.index(i.argval)])
+            elif i.opname != "EXTENDED_ARG":
+                chain = []
+        chains += [[k] for k in range(len(cells)) if all(k != root for root, *_ in chains)]
+        # What hardly ever changes, like `abs` or `math.pi`, is cheaper to check than to summarise.
+        self.chains, bindings = [], dict[Any, _Binding]()
+        for root, names in dict.fromkeys((root, tuple(names)) for root, *names in chains):
+            steps: list[_Binding] = []
+            value = _follow(function, root, names, steps)
+            if type(root) is str and (_is_pure(value) or (names and type(value) in (float, DType))):
+                bindings.update({(id(step[0]), step[1]): step for step in steps})
+            else:
+                self.chains.append((root, names))
+        self.bindings = list(bindings.values())
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+        yield from _instructions(constant) if isinstance(constant, CodeType) else ()
 
 
-_codes: dict[int, _Code] = {}
+def _follow(function: Any, root: str | int, names: Iterable[str], steps: list[_Binding]) -> Any:
+    """Only what is named in a module counts. A module that is used in any other way is opaque."""
+    if type(root) is int:
+        value = function.__closure__[root].cell_contents
+    else:
+        for scope in function.__globals__, function.__builtins__:
+            steps.append((scope, root, value := scope.get(root, ...)))
+            if root in scope:
+                break
+    for name in names:
+        if type(value) is not ModuleType or name not in value.__dict__:
+            break
+        steps.append((value.__dict__, name, value := value.__dict__[name]))
+    return value
 
 
-def _code(code: CodeType) -> _Code:
-    found = _codes.get(id(code))
-    if found is None:
+def _function(function: Any) -> _Parts:
+    code = _codes.get(id(function.__code__))
+    for scope, name, value in code.bindings if code else ():
+        if scope.get(name, ...) is not value:
+            code = None
+    if code is None or code.scope is not function.__globals__:
+        if _is_pure(function):
+            return function, ()
         if len(_codes) > 4096:
             _codes.clear()
-        found = _codes[id(code)] = _Code(code)
-    return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_library(module: Hashable) -> bool:
-    parts = str(module).split(".")  # the `__module__` of a Cython type may be a descriptor
-    return parts[0] in _LIBRARIES and "random" not in parts
-
-
-def _summarise_all(label: Any, values: Collection[Any], seen: dict[int, Any]) -> Hashable:
-    """Every eager call comes through here, so plain values cost no further call."""
-    if len(values) > _MAX_OBJECTS or len(seen) > _MAX_OBJECTS:
+        code = _codes[id(function.__code__)] = _Code(function)
+    if code.is_opaque:
         raise _Opaque
-    summary = [label]
-    for value in values:
-        kind = type(value)
-        if kind in _ATOMS:
-            summary.append((kind, value))
-        elif kind is float:
-            summary.append(value.hex())
-        elif kind is ModuleType and _is_library(value.__name__):
-            summary.append(value)
-        elif id(value) in seen:
-            summary.append(seen[id(value)][0])
-        else:
-            seen[id(value)] = len(seen), value
-            name, parts = _function(value) if kind is FunctionType else _take_apart(value)
-            summary.append(_summarise_all(name, parts, seen))
-    return tuple(summary)
-
-
-def _function(function: FunctionType) -> tuple[_Code, list[Any]]:
-    code, scope, cells = _code(function.__code__), function.__globals__, function.__closure__
-    try:
-        parts = [cell.cell_contents for cell in cells] if cells else []
-    except ValueError:
-        raise _Opaque from None
-    if not _is_library(scope.get("__name__")):
-        if code.may_change:
-            raise _Opaque
-        # A name that is not there is a built-in.
-        for name in code.globals:
-            parts.append(scope.get(name, ...))
-        for name in code.imports:
-            parts.append(sys.modules.get(name, _MISSING))
-        parts += function.__defaults__ or ()
-        if function.__kwdefaults__ or function.__dict__:
-            parts += function.__kwdefaults__, function.__dict__
+    parts = [*function.__defaults__] if function.__defaults__ and not code.is_trusted else []
+    for root, names in code.chains:
+        parts.append(_follow(function, root, names, []))
+    if function.__kwdefaults__ or function.__dict__:
+        parts += function.__kwdefaults__, function.__dict__
     return code, parts
 
 
-def _take_apart(value: Any) -> tuple[Any, Any]:
-    """Something hashable that stands for `value` itself, and the values that it holds."""
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]  # the `__module__` of a Cython type may be a descriptor
+
+
+def _is_pure(value: Any) -> bool:
+    """A library's function or class, if it is found there: anything can claim a `__module__`."""
+    if not isinstance(value, _ROUTINES):
+        return False
+    kind, name, module = type(value), value.__name__, getattr(value, "__module__", "numpy")
+    module = value.__globals__.get("__name__") if kind is FunctionType else module
+    is_listed = _package(module) in _TRUSTED and name not in _IMPURE
+    if _package(module) == "numpy":
+        is_number = isinstance(value, type) and issubclass(value, np.number)
+        module, is_listed = "numpy", is_number or kind is np.ufunc or name in _PURE_IN_NUMPY
+    if is_listed and getattr(sys.modules.get(str(module)), name, None) is value:
+        _pure[id(value)] = value
+    return id(value) in _pure
+
+
+def _take_apart(value: Any) -> _Parts:
     kind = type(value)
-    if kind in (tuple, list, set, frozenset):
-        return kind, value
-    if kind is dict:
-        return kind, (*value, *value.values())
+    if kind in (tuple, list, set, frozenset, dict):
+        return kind, (*value, *value.values()) if kind is dict else value
     if hasattr(kind, "_fingerprint_parts"):
         return kind, value._fingerprint_parts()
+    if kind is MethodType:
+        return kind, (value.__func__, value.__self__)
+    if _is_pure(value):
+        return value, ()
+    if isinstance(value, type) and _package(value.__module__) not in _TOO_LARGE:
+        own = {k: v for k, v in vars(value).items() if k not in _HIDDEN and not _is_generated(v)}
+        return (value, *own), [kind, *value.__bases__, *own.values()]
     if isinstance(value, (np.generic, np.ndarray)):
         if value.nbytes > _MAX_ARRAY_BYTES or value.dtype.hasobject or hasattr(value, "__dict__"):
             raise _Opaque
         return (kind, value.dtype, value.shape, value.tobytes()), ()
-    if isinstance(value, enum.Enum):
-        own = {name: item for name, item in vars(value).items() if not name.endswith("_")}
-        return (kind, value), (value.value, own, _additions(kind))
-    if isinstance(value, (np.dtype, *_DESCRIPTORS)) or hasattr(kind, "as_numpy_dtype"):
+    is_tensorflows = _package(kind.__module__) == "tensorflow"
+    if isinstance(value, np.dtype) or (is_tensorflows and hasattr(kind, "as_numpy_dtype")):
         return (kind, value), ()
-    if kind is BuiltinFunctionType:
-        return _library_object(value, getattr(value.__self__, "__name__", None))
-    if kind is MethodType:
-        return kind, (value.__func__, value.__self__)
+    if kind in _C_METHODS and _is_pure(getattr(value, "__objclass__", None) or value.__self__):
+        return value, ()  # such as `str.upper`
     if kind is functools.partial:
-        return kind, (value.func, value.args, value.keywords)
+        return kind, (value.func, value.args, value.keywords, vars(value))
     if kind in (slice, range):
         return kind, (value.start, value.stop, value.step)
     if kind in (staticmethod, classmethod, property):
-        return kind, (value.fget if kind is property else value.__func__,)
-    if kind is np.ufunc:
-        if value.__name__.endswith("(vectorized)"):  # `np.frompyfunc` hides its Python function
-            raise _Opaque
-        return value, ()
-    if kind is ModuleType:
-        members = {name: item for name, item in vars(value).items() if not name.startswith("__")}
-        return (value, *members), members.values()
-    if isinstance(value, type):
-        return (value, ()) if _is_library(value.__module__) else _class(value)
-    return _instance(value)
-
-
-def _library_object(value: Hashable, module: str | None) -> tuple[Any, Any]:
-    if not _is_library(module):
+        return kind, (value.fget, value.fset) if kind is property else (value.__func__,)
+    # Its class and attributes must be all there is to it, beyond a plain value.
+    attributes = getattr(value, "__dict__", None)
+    base = next(c for c in kind.__mro__ if type(vars(c).get("__new__")) is BuiltinFunctionType)
+    if base in (int, float, str, tuple, list):
+        return object, (kind, attributes, str.__str__(value) if base is str else base(value))
+    if base not in (object, types.SimpleNamespace) or attributes is None:
         raise _Opaque
-    return value, ()
+    slots = [getattr(value, name, ...) for name in getattr(kind, "__slots__", ())]
+    return object, (kind, attributes, *slots)
 
 
-def _class(cls: type) -> tuple[Any, Any]:
-    members = {
-        name: member
-        for name, member in vars(cls).items()
-        if (not name.startswith("__") and name != "_abc_impl") or _is_users_method(member)
-    }
-    return (cls, *members), [type(cls), *cls.__bases__, *members.values()]
-
-
-def _additions(cls: type) -> list[tuple[str, Any]]:
-    """The methods and data that a user gave an enum or a named tuple, without its machinery."""
-
-    def is_data(name: str, member: Any) -> bool:
-        return not (name.endswith("_") or hasattr(member, "__get__") or isinstance(member, cls))
-
-    own = (base for base in cls.__mro__ if not _is_library(base.__module__))
-    items = (item for base in own for item in vars(base).items())
-    return [item for item in items if is_data(*item) or _is_users_method(item[1])]
-
-
-def _is_users_method(member: Any) -> bool:
-    """Not those that `dataclass`, `namedtuple` or `Enum` wrote, which only use the attributes."""
-    function = member.fget if type(member) is property else getattr(member, "__func__", member)
-    if type(function) is not FunctionType:
-        return False
-    module = function.__globals__.get("__name__") or ""
-    return not (_is_library(module) or module.startswith(("dataclasses", "namedtuple_", "reprlib")))
-
-
-def _instance(value: Any) -> tuple[Any, Any]:
-    kind = type(value)
-    base = next(c for c in kind.__mro__ if c.__module__ in ("builtins", "types"))
-    if base in (int, float, tuple, list):
-        added = _additions(kind) if hasattr(kind, "_fields") else kind
-        return kind, (base(value), getattr(value, "__dict__", None), added)
-    # Attributes must be all there is to it.
-    own = [c for c in kind.__mro__ if not _is_library(c.__module__)]
-    slotted = any(
-        isinstance(member, MemberDescriptorType) for c in own for member in vars(c).values()
-    )
-    if kind is SimpleNamespace:
-        return kind, (vars(value),)
-    if base is not object or slotted or not own or not hasattr(value, "__dict__"):
-        raise _Opaque
-    modules = (str(c.__module__) for c in kind.__mro__)
-    if any(module.startswith(("keras", "tensorflow", "functools")) for module in modules):
-        raise _Opaque
-    return object, (kind, vars(value))
+def _is_generated(member: Any) -> bool:
+    """What `dataclass` and `namedtuple` add to a class only uses an instance's own values."""
+    function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+    if type(function) is FunctionType:
+        return str(function.__globals__.get("__name__")).startswith(_METHOD_WRITERS)
+    return type(member).__name__ == "_tuplegetter"

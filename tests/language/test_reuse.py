@@ -1,9 +1,13 @@
 """Traces are reused only while nothing that they could depend on has changed."""
 
+import builtins
+import contextlib
 import dataclasses
 import enum
 import functools
+import math
 import os
+import pathlib
 import subprocess
 import sys
 import types
@@ -11,6 +15,7 @@ import typing
 
 import numpy as np
 import pytest
+from numpy import loadtxt
 
 import ovl_tf as ovl
 from ovl_tf.language.fingerprint import fingerprint
@@ -103,11 +108,144 @@ def test_rebound_global_read_indirectly(source, monkeypatch):
         assert traced(source) == value
 
 
-def test_changed_file(tmp_path):
-    path = str(tmp_path / "scale.npy")
+def read_table(path):
+    return np.loadtxt(path)
+
+
+def import_and_read(path):
+    from numpy import genfromtxt
+
+    return genfromtxt(path)
+
+
+class Reader:
+    __call__ = staticmethod(np.loadtxt)
+
+
+READ, READER_NAME, LIBRARIES = np.loadtxt, "loadtxt", {"arrays": np}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        np.loadtxt,
+        Reader(),
+        import_and_read,
+        lambda path: np.loadtxt(path),
+        lambda path: loadtxt(path),
+        lambda path: READ(path),
+        lambda path: read_table(path),
+        lambda path: getattr(np, READER_NAME)(path),
+        lambda path, library=np: library.loadtxt(path),
+        lambda path: LIBRARIES["arrays"].loadtxt(path),
+        lambda path: (np if path else math).loadtxt(path),
+        lambda path: np.memmap(path, np.uint8, "r")[0] - ord("0"),
+        lambda path: np.fromregex(path, r"(\d)", [("n", int)])["n"][0],
+        lambda path: int(pathlib.Path(path).read_text()),
+        lambda path: os.path.getsize(path) - 1,
+    ],
+)
+def test_changed_file(read, tmp_path):
+    path = str(tmp_path / "table.txt")
+    source = functools.partial(read, path)
     for value in (1, 2):
-        np.save(path, value)
-        assert traced(lambda: np.load(path)) == value
+        pathlib.Path(path).write_text(str(value) + " " * value)
+        assert traced(source) == value
+
+
+def test_changed_file_that_a_gradient_reads(tmp_path):
+    tf, path = pytest.importorskip("tensorflow"), str(tmp_path / "table.txt")
+    scaled = ovl.operator(lambda x: filled.function(x, helper))
+    ovl.gradient(scaled)(lambda x, dy: dy * float(loadtxt(path)))
+    x = tf.Variable(X)
+    for value in (1, 2):
+        pathlib.Path(path).write_text(str(value))
+        assert traced(lambda: float(tf.io.gfile.GFile(path).read())) == value
+        with tf.GradientTape() as tape:
+            y = ovl.as_tensorflow(scaled(x))
+        assert tape.gradient(y, x) == value
+
+
+def test_changed_settings_of_libraries(request):
+    keras = pytest.importorskip("keras")
+    epsilon = keras.backend.epsilon
+    request.addfinalizer(functools.partial(keras.backend.set_epsilon, epsilon()))
+    for value in (1, 2):
+        keras.backend.set_epsilon(value)
+        for source in (epsilon, lambda: epsilon(), lambda: keras.backend.epsilon()):
+            assert traced(source) == value
+        with np.printoptions(precision=value):
+            assert traced(lambda: np.get_printoptions()["precision"]) == value
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "source"),
+    [
+        (builtins, "divmod", lambda: divmod(7, 1)[0]),
+        (builtins, "added", lambda: added()[0]),  # noqa: F821
+        (math, "modf", lambda: math.modf(7)[0]),
+        (np, "outer", lambda: np.outer(7, 1)[0]),
+        (ovl, "arccos", lambda: ovl.arccos(1.0)[0]),
+    ],
+)
+def test_rebound_function_of_a_library(module, name, source, monkeypatch):
+    original = getattr(module, name, abs)
+    before = fingerprint(source)
+    for value in (1, 2):
+        disguised = functools.wraps(original)(lambda *_, value=value: [value])
+        monkeypatch.setattr(module, name, disguised, raising=False)
+        assert traced(source) == value
+        assert fingerprint(source) != before
+
+
+@pytest.mark.parametrize(("module", "source"), [(math, lambda: math.e), (np, lambda: np.e)])
+def test_rebound_constant_of_a_library(module, source, monkeypatch):
+    for value in (1, 2):
+        monkeypatch.setattr(module, "e", value)
+        assert traced(source) == value
+
+
+@pytest.mark.parametrize("holder", [types.ModuleType("m"), type("Options", (), {}), lambda: None])
+@pytest.mark.parametrize("name", ["__gain__", "__doc__"])
+def test_changed_dunder(holder, name):
+    for value in (1, 2):
+        setattr(holder, name, value)
+        assert traced(eval(f"lambda: holder.{name}", {"holder": holder})) == value
+        assert traced(eval(f"lambda: getattr(holder, {name!r})", {"holder": holder})) == value
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    sizes: list = dataclasses.field(default_factory=list)
+    value: float = 1.0
+
+
+@contextlib.contextmanager
+def unless(condition):
+    with ovl.if_(ovl.logical_not(condition)):
+        yield
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: (math.pi, math.exp(1), np.inf, np.float32(1), np.sqrt(2), np.prod([1]), np.bool_),
+        lambda: (range, len, min, max, abs, sum, zip, enumerate, isinstance, float, ValueError),
+        lambda: (np.finfo(np.float32).eps, np.arange(3), functools.reduce, str.upper),
+        lambda: (ovl.exp, ovl.if_, ovl.while_, ovl.float32, ovl.TensorType, ovl.stdops.add),
+        lambda: (Record(0), Mode.ONLY, Settings(1), Frozen(), unless, filled),
+        enum.IntEnum("Level", "LOW HIGH").LOW,
+        enum.Enum("Style", {"PLAIN": "plain"}, type=str).PLAIN,
+        types.SimpleNamespace(activation=np.tanh, dtype=np.dtype("f4")),
+    ],
+)
+def test_what_is_pure_is_reused(source):
+    assert fingerprint(source) == fingerprint(source) is not None
+
+
+def test_tensorflows_dtypes_are_pure():
+    tf = pytest.importorskip("tensorflow")
+    assert fingerprint(lambda: (tf.float32, tf.dtypes.int8), tf.float64) is not None
 
 
 @dataclasses.dataclass
