@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import MethodType
 from typing import Any, cast
 
 from ovl_tf.errors import StoredOperatorError
@@ -11,6 +12,7 @@ from ovl_tf.ir.stored.documents import Variant
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.wiring import Kind, Spec, may_serve, result_kinds
 from ovl_tf.language.fingerprint import fingerprint
+from ovl_tf.language.operators import OperatorFunction
 from ovl_tf.language.pairing import Pairing
 
 _MAX_SEEN = 256  # sets of sizes, for each set of dtypes and ranks
@@ -87,7 +89,11 @@ def _narrowest_first(variants: Iterable[Variant]) -> list[Variant]:
 
 def _stands_for(wider: Variant, exact: Variant, with_gradients: bool) -> bool:
     """With sizes unknown, Python may have taken another path, in an operator or around them."""
-    return _outline(wider) == _outline(exact) and serves(wider, exact.arguments, with_gradients)
+    return (
+        _outline(wider) == _outline(exact)
+        and all(map(_are_alike, _makings(wider), _makings(exact)))
+        and serves(wider, exact.arguments, with_gradients)
+    )
 
 
 def _widened(
@@ -119,8 +125,25 @@ def _widened(
 
 def _outline(variant: Variant) -> object:
     graph = variant.graph
-    steps = [
-        (step.program.name, repr(step.inputs), fingerprint(cast(Pairing, step.rule).constants))
-        for step in graph.steps
-    ]
+    steps = [(step.program.name, repr(step.inputs)) for step in graph.steps]
     return steps, graph.outputs, result_kinds(graph, [spec.kind for spec in variant.arguments])
+
+
+def _makings(variant: Variant) -> Iterator[dict[str, Any]]:
+    """What each step was traced from, other than sizes."""
+    for step in variant.graph.steps:
+        pairing = cast(Pairing, step.rule)
+        function = cast(OperatorFunction, pairing._operator).function
+        yield pairing.constants
+        if isinstance(function, MethodType):  # the class form makes a new one for each application
+            instance = function.__self__
+            yield {**getattr(instance, "__dict__", {}), "": type(instance), ".": function.__func__}
+        else:
+            yield {"": function}
+
+
+def _are_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    def is_same(a: Any, b: Any) -> bool:
+        return a is b or ((mark := fingerprint(a)) is not None and mark == fingerprint(b))
+
+    return one.keys() == other.keys() and all(is_same(one[name], other[name]) for name in one)

@@ -127,14 +127,34 @@ def test_a_size_that_python_tests_does_not_take_the_wrong_path(reload):
     assert_array_equal(reload(layer)(np.float32([[1, 2]])), [2])
 
 
+@ovl.operator()
+def scaled_by_first(x, table=None):
+    return scaled.function(x, by=float(table[0]))
+
+
+SCALINGS = [
+    lambda x, by: scaled(x, by=by),
+    lambda x, by: scaled_by_first(x, table=np.full(10_000, by)),  # too large to be compared
+    lambda x, by: ovl.operator(lambda x: scaled.function(x, by))(x),
+]
+
+
+@pytest.mark.parametrize("scale", SCALINGS)
 @pytest.mark.parametrize("widths", [(1, 2), (2, 1)])
-def test_a_constant_that_depends_on_a_size_is_not_mixed_up(reload, widths):
-    layer = OperatorLayer(lambda x: scaled(x, by=2.0 if x.shape[1] == 2 else 1.0))
+def test_a_constant_that_depends_on_a_size_is_not_mixed_up(reload, widths, scale):
+    layer = OperatorLayer(lambda x: scale(x, 2.0 if x.shape[1] == 2 else 1.0))
     for width in widths:
         layer(keras.Input(batch_shape=(3, width)))
     loaded = reload(layer)
     for width in widths:
-        assert_array_equal(loaded(np.ones((5, width), np.float32)), np.full((5, width), width))
+        rows = 3 if scale is SCALINGS[1] else 5
+        assert_array_equal(loaded(np.ones((rows, width), "f4")), np.full((rows, width), width))
+
+
+def test_a_constant_that_cannot_be_compared_serves_every_size():
+    layer = OperatorLayer(scaled_by_first, table=np.ones(10_000))
+    layer(keras.Input(batch_shape=(2, 3)))
+    assert shapes_stored(layer) == [[(2, 3)], [(None, None)]]
 
 
 def test_broadcasting_survives(reload):
