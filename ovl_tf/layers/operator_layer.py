@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from ovl_tf._tensorflow import as_tensorflow
-from ovl_tf.errors import OperatorTypeError
+from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.graph import Argument
 from ovl_tf.ir.stored.documents import Variant
 from ovl_tf.ir.wiring import Spec
@@ -19,6 +19,7 @@ from ovl_tf.language.handles import Output, outputs_of, to_graph, unwrap
 from ovl_tf.language.operators import Operator
 from ovl_tf.language.pairing import graph_source
 from ovl_tf.layers.bound import Bound
+from ovl_tf.layers.masks import Masks
 from ovl_tf.layers.stored import StoredOperator
 from ovl_tf.layers.variants import SeenInputs, variants_serving
 
@@ -34,6 +35,9 @@ class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
     It gives a tensor, or a list if `op` has several outputs. `op` is an operator in function or
     class form, or a plain function that applies operators. The keywords of `keras.layers.Layer`,
     such as `name` and `dtype`, go to the layer unless `op` has a parameter of that name.
+
+    A mask passes where `op` keeps each time step in its place. Where it moves them, override
+    `compute_mask`.
     """
 
     def __init__(self, op: Any, /, **constants: Any) -> None:
@@ -52,10 +56,7 @@ class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
 
     def _apply(self, inputs: Any) -> list[Output]:
         """Traces the operator, and compiles nothing."""
-        tensors = [
-            tf.TensorSpec(x.shape, x.dtype) if isinstance(x, keras.KerasTensor) else x
-            for x in _listed(inputs)
-        ]
+        tensors = _operands(inputs)
         outputs = outputs_of(self._bound.op(*tensors, **self._bound.constants))
         self._seen.add(tensors)
         return [output for output in outputs if output is not None]
@@ -73,16 +74,24 @@ class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         masks = keras.tree.flatten(previous_mask)
-        masked = [(x, m) for x, m in zip(_listed(inputs), masks, strict=False) if m is not None]
-        if not masked:
+        if all(mask is None for mask in masks):
             return None
+        tensors = _operands(inputs)
+        return unwrap(Masks(tensors, masks, self._apply(tensors)).passed_on(self._need_a_rule))
 
-        def mask_of(output: Output) -> Any:
-            fitting = [mask for x, mask in masked if _keeps_axes(x, output, len(mask.shape))]
-            alike = [mask for mask in fitting if len(mask.shape) == len(fitting[0].shape)]
-            return functools.reduce(keras.ops.logical_and, alike) if alike else None
-
-        return unwrap([mask_of(output) for output in self._apply(inputs)])
+    def _need_a_rule(self, output: int) -> None:
+        if getattr(self.compute_mask, "__func__", None) is not OperatorLayer.compute_mask:
+            return  # the user's rule is asking, and may start from the mask that fits by shape
+        is_stored = isinstance(self._bound.op, StoredOperator)
+        raise OperatorValueError(
+            f"the layer {self.name!r} was given a mask, but operator '{self._bound.name}' does not "
+            f"provably keep each time step in its place in output {output}, so the mask may not "
+            "fit that. Subclass `OperatorLayer`, and have `compute_mask(self, inputs, mask)` "
+            "return the output's mask: `mask` to keep it, `keras.ops.flip(mask, 1)` after "
+            "reversing time, or None for no mask."
+            + " Build the model in code, and call `model.load_weights` on the file."
+            * is_stored
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._bound.config(self, self._variants)}
@@ -123,7 +132,8 @@ def _listed(inputs: Any) -> list[Any]:
     return list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
 
 
-def _keeps_axes(x: Any, output: Output, count: int) -> bool:
-    # With no axis left after them, the sizes may match by chance, as in a sum over time.
-    has_features = len(output.sizes) > count or len(output.sizes) == len(x.shape)
-    return has_features and tuple(x.shape)[:count] == output.sizes[:count]
+def _operands(inputs: Any) -> list[Any]:
+    return [
+        tf.TensorSpec(x.shape, x.dtype) if isinstance(x, keras.KerasTensor) else x
+        for x in _listed(inputs)
+    ]
