@@ -53,6 +53,10 @@ class FusedLoop:
     def _cell(self, training: bool) -> Cell:
         raise NotImplementedError
 
+    def _leave_cudnn(self) -> None:
+        """For cuDNN's sake, Keras turns XLA off and `Bidirectional` goes round the layer."""
+        self.supports_jit, self.use_cudnn = True, False
+
     @property
     def _dtype(self) -> DType:
         """Half types are computed in float32, here as in any operator."""

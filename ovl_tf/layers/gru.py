@@ -36,6 +36,7 @@ class GRU(FusedLoop, keras.layers.GRU):  # type: ignore[misc]
 
     def __init__(self, units: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(units, *args, **kwargs)
+        self._leave_cudnn()
         self.supports_masking = True
         self._activation = in_the_language(self.activation, "activation")
         self._squash = in_the_language(self.recurrent_activation, "recurrent_activation")

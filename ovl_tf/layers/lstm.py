@@ -119,6 +119,7 @@ class LSTM(FusedLoop, keras.layers.LSTM):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         super().__init__(units, *args, **kwargs)
+        self._leave_cudnn()
         self.supports_masking = True
         self.peephole, self.layer_norm = bool(peephole), bool(layer_norm)
         self.zoneout = fraction("zoneout", zoneout)

@@ -64,6 +64,35 @@ def test_fit_with_the_recurrent_layers(path, fitted_by_keras):
     assert_all_close(fitted(ours, "mse", True), fitted_by_keras)
 
 
+@pytest.fixture
+def visible_gpu(monkeypatch):
+    """Keras and the layers see one, and TensorFlow does not."""
+    real = tf.config.list_logical_devices
+    gpus = [tf.config.LogicalDevice("/device:GPU:0", "GPU")]
+    monkeypatch.setattr(
+        tf.config, "list_logical_devices", lambda kind=None: gpus if kind == "GPU" else real(kind)
+    )
+    assert engine.wants_gpu()
+    assert not keras.layers.LSTM(1).supports_jit
+
+
+def test_xla_stays_on_where_a_gpu_is_visible(visible_gpu):
+    def layers(library, **options):
+        both_ways = keras.layers.Bidirectional(library.GRU(UNITS, return_sequences=True, **options))
+        return [both_ways, library.LSTM(UNITS, **options)]
+
+    expected = fitted(layers(keras.layers, use_cudnn=False), "mse", False)
+    assert_all_close(fitted(layers(ovl.layers), "mse", True), expected)
+    for layer in (
+        keras.layers.Bidirectional(ovl.layers.LSTM(UNITS, use_cudnn=True)),
+        keras.layers.RNN(ovl.layers.LSTMCell(UNITS)),
+        ovl.layers.Recurrent(simple_cell, UNITS),
+    ):
+        model = keras.models.clone_model(keras.Sequential([keras.Input((None, 5)), layer]))
+        model.compile(jit_compile=True)
+        assert model.jit_compile
+
+
 def test_fit_with_the_cell_and_an_operator_in_layers_and_in_the_loss():
     class Cubed(keras.layers.Layer):
         def call(self, x):
