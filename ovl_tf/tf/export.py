@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from ovl_tf.codegen.op_source import emit_op_source
 from ovl_tf.codegen.op_units import emit_op_units
 from ovl_tf.codegen.op_wrapper import emit_op_wrapper
 from ovl_tf.errors import OperatorValueError
+from ovl_tf.ir.graph import Step
+from ovl_tf.ir.nodes import Requirement
 from ovl_tf.ir.ops import Op, ProgramOp
 from ovl_tf.language.frames import here
-from ovl_tf.language.handles import Arguments, outputs_of, to_graph
+from ovl_tf.language.handles import Application, Arguments, outputs_of, to_graph
 from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.runtime import cache, sources
 from ovl_tf.runtime.cuda_installation import device_prelude
@@ -40,11 +43,26 @@ def export_model(path: Path, directory: Path) -> Path:
 
 def source_files(handles: Any) -> dict[str, str]:
     """The text of every exported file but the library, by its path in the folder."""
-    graph = fuse(to_graph(outputs_of(handles), Arguments())[0], _OPT_LEVEL).graph
+    graph, applications = to_graph(outputs_of(handles), Arguments())
+    steps = tuple(map(_for_its_shapes, graph.steps, applications))
+    graph = fuse(replace(graph, steps=steps), _OPT_LEVEL).graph
     if not graph.steps:
         raise OperatorValueError("there is nothing to export. Pass at least one handle.", here())
     ops = (ProgramOp(step.program, step.rule(), _OPT_LEVEL) for step in graph.steps)
     return _files({registry.name_of(op): op for op in ops})
+
+
+def _for_its_shapes(step: Step, application: Application) -> Step:
+    """Eager calls share a kernel between sizes under guards, which an export cannot check."""
+    message = "the op was exported for the shapes of the arrays that its operator was applied to"
+    needs = tuple(
+        Requirement(own, "==", size, message)
+        for buffer, item in zip(step.program.inputs, application.inputs, strict=True)
+        for own, size in zip(buffer.shape, item.sizes, strict=True)
+        if application.is_eager and size is not None and not isinstance(own, int)
+    )
+    program = replace(step.program, requirements=(*step.program.requirements, *needs))
+    return step._replace(program=program) if needs else step
 
 
 def _model_ops(path: Path) -> dict[str, Op]:

@@ -18,6 +18,7 @@ from numpy.testing import assert_array_equal
 from processes import run_python
 
 import ovl_tf as ovl
+from ovl_tf.ir.interpreter import interpret
 from ovl_tf.runtime import cache, sources
 from ovl_tf.runtime.toolchain import ToolchainError
 from ovl_tf.tf import export
@@ -109,6 +110,23 @@ def test_handles_made_in_a_function_export_as_specs_do():
 
     trace.get_concrete_function()
     assert files == source_files(lstm())
+
+
+def test_an_op_exported_from_arrays_refuses_other_shapes(monkeypatch):
+    @ovl.operator
+    def doubled_if_short(x):
+        pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+        y[pos] = x[pos] * (2 if x.shape[0] < 5 else 1)
+        return y
+
+    exported = {}
+    monkeypatch.setattr(export, "_files", exported.update)
+    doubled_if_short(np.ones(2))  # the next size gets a kernel for many
+    source_files(doubled_if_short(np.ones(3)))
+    (op,) = exported.values()
+    assert_array_equal(interpret(op.program, [np.ones(3)]), [[2, 2, 2]])
+    with pytest.raises(ovl.OperatorError, match="exported for the shapes"):
+        interpret(op.program, [np.ones(9)])
 
 
 def test_every_operator_behind_a_handle_is_exported_once():
