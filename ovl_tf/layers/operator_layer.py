@@ -19,6 +19,7 @@ from ovl_tf.language.handles import Output, outputs_of, to_graph, unwrap
 from ovl_tf.language.operators import Operator
 from ovl_tf.language.pairing import graph_source
 from ovl_tf.layers.bound import Bound
+from ovl_tf.layers.forgetful import ForgetfulSpec
 from ovl_tf.layers.masks import Masks
 from ovl_tf.layers.stored import StoredOperator
 from ovl_tf.layers.variants import SeenInputs, variants_serving
@@ -107,8 +108,15 @@ class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
         return cls(Bound.take_from(options, cls.__name__, _trace), **options)
 
 
-def _trace(bound: Bound, training: bool | None, arguments: Sequence[Spec]) -> Variant:
-    given = [tf.TensorSpec(sizes, dtype.name) for dtype, sizes in arguments]
+def _trace(
+    bound: Bound, training: bool | None, arguments: Sequence[Spec], known: Sequence[Spec] = ()
+) -> Variant:
+    given = [
+        tf.TensorSpec(spec.sizes, spec.dtype.name)
+        if spec == real
+        else ForgetfulSpec(spec, real.sizes)
+        for spec, real in zip(arguments, known or arguments, strict=True)
+    ]
     numbers = {id(spec): Argument(number) for number, spec in enumerate(given)}
     outputs = outputs_of(bound.op(*given, **bound.constants))
     graph, _ = to_graph(

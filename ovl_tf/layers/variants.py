@@ -18,6 +18,8 @@ from ovl_tf.language.pairing import Pairing
 _MAX_SEEN = 256  # sets of sizes, for each set of dtypes and ranks
 
 Arguments = Sequence[Spec]
+# For the first arguments, which may leave unknown some sizes that the second have.
+Trace = Callable[[Arguments, Arguments], Variant]
 
 
 class SeenInputs:
@@ -65,13 +67,11 @@ def best_variant(variants: Sequence[Variant], arguments: Arguments) -> Variant |
     return next(fitting, None)
 
 
-def variants_serving(
-    seen: Iterable[Arguments], trace: Callable[[Arguments], Variant]
-) -> list[Variant]:
+def variants_serving(seen: Iterable[Arguments], trace: Trace) -> list[Variant]:
     """A trace for the sizes seen, which is the fastest, and more with sizes left unknown."""
     variants: dict[Arguments, Variant] = {}
     for arguments in seen:
-        exact = trace(arguments)
+        exact = trace(arguments, arguments)
         has_gradients = serves(exact, arguments, True)
         chosen = best_variant(_narrowest_first(variants.values()), arguments)
         if chosen is None or not _stands_for(chosen, exact, has_gradients):
@@ -96,9 +96,7 @@ def _stands_for(wider: Variant, exact: Variant, with_gradients: bool) -> bool:
     )
 
 
-def _widened(
-    exact: Variant, trace: Callable[[Arguments], Variant], with_gradients: bool
-) -> Variant:
+def _widened(exact: Variant, trace: Trace, with_gradients: bool) -> Variant:
     """Forgets all sizes if it can, or else those of an axis at a time, and then single ones."""
     places = [(n, k) for n, spec in enumerate(exact.arguments) for k in range(len(spec.sizes))]
     axes = (
@@ -115,7 +113,7 @@ def _widened(
         if arguments == widest.arguments:
             continue
         try:
-            wider = trace(arguments)
+            wider = trace(arguments, exact.arguments)
         except Exception:  # the operator needs one of these sizes
             continue
         if _stands_for(wider, exact, with_gradients):

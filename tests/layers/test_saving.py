@@ -151,6 +151,25 @@ def test_a_constant_that_depends_on_a_size_is_not_mixed_up(reload, widths, scale
         assert_array_equal(loaded(np.ones((rows, width), "f4")), np.full((rows, width), width))
 
 
+@pytest.mark.parametrize(
+    "is_pair",
+    [
+        lambda x: x.shape[1] == 2,
+        lambda x: x.shape[1] in {2},
+        lambda x: x.shape[1:] == [2],
+        lambda x: x.shape.rank == 2 and 2 in x.shape.as_list()[1:],
+        lambda x: (x.shape[-1] or 1) % 2 == 0,
+    ],
+)
+def test_a_size_that_the_function_reads_stays_fixed(reload, is_pair):
+    layer = OperatorLayer(lambda x: scaled(x, by=2.0 if is_pair(x) else 1.0))
+    layer(keras.Input(batch_shape=(3, 1)))
+    loaded = reload(layer)
+    assert loaded(keras.Input(batch_shape=(5, 1))).shape == (5, 1)
+    with pytest.raises(StoredOperatorError, match=r"not for \(float32\[3, 2\]\)"):
+        loaded(np.ones((3, 2), np.float32))
+
+
 def test_a_constant_that_cannot_be_compared_serves_every_size():
     layer = OperatorLayer(scaled_by_first, table=np.ones(10_000))
     layer(keras.Input(batch_shape=(2, 3)))
