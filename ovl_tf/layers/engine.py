@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 import tensorflow as tf
@@ -111,7 +111,7 @@ class FusedLoop:
         if (factors := dropout_factors(self.cell.dropout, kernel.shape[0])) is not None:
             x *= factors[:, None, :]
         if (mask := tf.nest.flatten(mask)[0]) is not None:
-            mask = tf.cast(mask[:, :, 0] if len(mask.shape) == 3 else mask, tf.bool)
+            mask = _step_mask(tf.cast(mask, tf.bool), x)
         rows = [tf.reshape(widened(bias), [-1, kernel.shape[1]]) for bias in cell.biases]
         return Tensors(
             *(x, kernel, widened(self.cell.recurrent_kernel)),
@@ -144,6 +144,25 @@ class FusedLoop:
         sizes = units, width, states, parameters, cell.noises
         identity = programs, graph.digest(ORDERS + 1)
         return _checked(Recurrence(graph, identity, name, self._dtype, *sizes))
+
+
+def _step_mask(mask: Any, x: Any) -> Any:
+    steps = x.shape[1]
+    if not any(mask.shape.is_compatible_with([None, steps, *rest]) for rest in ([], [1])):
+        raise OperatorValueError(
+            f"the mask must have one flag for each step, as {x.shape[:2].as_list()}, not "
+            f"{mask.shape.as_list()}."
+        )
+    return tf.squeeze(mask, 2) if len(mask.shape) == 3 else mask
+
+
+def refuse_plain_step(inputs: Any, states: Any, training: bool = False) -> NoReturn:
+    """The `call` of a Keras cell that holds only some of what its layer does."""
+    raise OperatorValueError(
+        "`layer.cell` is Keras's plain cell, which has no `peephole`, `layer_norm` or `zoneout`. "
+        "To take one step, make the layer with `return_state=True`, and call "
+        "`layer(x[:, None], initial_state=states)`."
+    )
 
 
 def new_states(cell: Bound, arguments: Sequence[Spec]) -> list[Any]:

@@ -10,7 +10,7 @@ import keras
 import ovl_tf as ovl
 from ovl_tf.layers.activations import in_the_language
 from ovl_tf.layers.bound import Bound
-from ovl_tf.layers.engine import Cell, FusedLoop, fraction
+from ovl_tf.layers.engine import Cell, FusedLoop, fraction, refuse_plain_step
 from ovl_tf.layers.weights import Weights
 
 _EPSILON = 1e-5
@@ -128,6 +128,8 @@ class LSTM(FusedLoop, keras.layers.LSTM):  # type: ignore[misc]
         self.extras = None
         if peephole or layer_norm:
             self.extras = Weights(name="extras", dtype=self.dtype_policy, trainable=self.trainable)
+        if peephole or layer_norm or zoneout:
+            self.cell.call = refuse_plain_step
 
     def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
         super().build(sequences_shape, initial_state_shape)

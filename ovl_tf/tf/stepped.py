@@ -47,7 +47,8 @@ def run_loop(advance: Advance, tensors: Tensors, options: Options) -> list[Any]:
     """The output, followed by the final states."""
     x, mask = tf.transpose(tensors.x, [1, 0, 2]), tensors.mask
     if mask is not None:
-        mask = tf.transpose(mask)[:, :, None]
+        # This refuses another length, also under XLA, which clamps indices and drops assertions.
+        mask = tf.reshape(tf.transpose(mask), [tf.shape(x)[0], tf.shape(mask)[0], 1])
     if options.go_backwards:
         x, mask = tf.reverse(x, [0]), None if mask is None else tf.reverse(mask, [0])
     zx = tf.matmul(x, tensors.kernel)

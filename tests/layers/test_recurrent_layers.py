@@ -267,3 +267,21 @@ def test_path_follows_the_devices(monkeypatch):
 
     ask(), tf.function(ask)()
     assert answers == [True, False] * 2
+
+
+@pytest.mark.parametrize("options", [{"peephole": True}, {"layer_norm": True}, {"zoneout": 0.5}])
+def test_a_cell_that_lacks_its_layer_s_options_refuses_to_step(options):
+    layer = ovl.layers.LSTM(3, **options)
+    layer.build((None, None, 2))
+    with pytest.raises(ovl.OperatorError, match="initial_state=states"):
+        layer.cell(tf.ones([1, 2]), [tf.zeros([1, 3])] * 2)
+
+
+@pytest.mark.parametrize("shape", [(2, 6), (2, 1), (2, 4, 3)])
+def test_a_mask_that_is_not_one_of_the_steps(path, shape):
+    layer, x, mask = ovl.layers.LSTM(3), tf.ones([2, 4, 3]), tf.ones(shape, tf.bool)
+    with pytest.raises(ovl.OperatorError, match="one flag for each step"):
+        layer(x, mask=mask)
+    unknown = [tf.TensorSpec([None, None, 3]), tf.TensorSpec([None] * len(shape), tf.bool)]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf.function(lambda x, mask: layer(x, mask=mask), unknown, jit_compile=True)(x, mask)

@@ -77,14 +77,11 @@ def visible_gpu(monkeypatch):
 
 
 def test_xla_stays_on_where_a_gpu_is_visible(visible_gpu):
-    def layers(library, **options):
-        both_ways = keras.layers.Bidirectional(library.GRU(UNITS, return_sequences=True, **options))
-        return [both_ways, library.LSTM(UNITS, **options)]
-
-    expected = fitted(layers(keras.layers, use_cudnn=False), "mse", False)
-    assert_all_close(fitted(layers(ovl.layers), "mse", True), expected)
+    expected = fitted([keras.layers.LSTM(UNITS, use_cudnn=False)], "mse", False)
+    assert_all_close(fitted([ovl.layers.LSTM(UNITS)], "mse", True), expected)
     for layer in (
         keras.layers.Bidirectional(ovl.layers.LSTM(UNITS, use_cudnn=True)),
+        keras.layers.Bidirectional(ovl.layers.GRU(UNITS)),
         keras.layers.RNN(ovl.layers.LSTMCell(UNITS)),
         ovl.layers.Recurrent(simple_cell, UNITS),
     ):
