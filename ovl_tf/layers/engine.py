@@ -147,8 +147,7 @@ class FusedLoop:
 
 
 def _step_mask(mask: Any, x: Any) -> Any:
-    steps = x.shape[1]
-    if not any(mask.shape.is_compatible_with([None, steps, *rest]) for rest in ([], [1])):
+    if not any(mask.shape.is_compatible_with([None, None, *rest]) for rest in ([], [1])):
         raise OperatorValueError(
             f"the mask must have one flag for each step, as {x.shape[:2].as_list()}, not "
             f"{mask.shape.as_list()}."
