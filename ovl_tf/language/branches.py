@@ -22,7 +22,7 @@ from ovl_tf.language.state import Cell, Snapshot, are_identical
 from ovl_tf.language.trace import OpenBlock, current
 from ovl_tf.language.typing_rules import TracedTerm, compute, truth
 
-_MAX_SPECULATED_COST = 8  # of arms that are simply computed, and then chosen between
+_MAX_SPECULATED_COST = 48  # of arms that are simply computed, and then chosen between
 
 
 class Decided:
@@ -202,8 +202,9 @@ def _connect_traced(is_and: bool, left: Any, other: Callable[[], Any]) -> Any:
         return result
     if type(left) is Size and right().__class__ is bool:  # so that a launch can check it
         return left & right() if is_and else left | right()
-    # The same value, but passes can see what it says about `left`.
-    return (logical_and if is_and else logical_or)(left, result)
+    # The same value, in a form from which passes can learn the range of an index.
+    operand = right() if is_visible(current(), right()) else result
+    return (logical_and if is_and else logical_or)(left, operand)
 
 
 def _is_bool(value: Any) -> bool:

@@ -75,7 +75,7 @@ class Lazy(HasTensorType):
     __add__, __radd__ = _infix("add"), _infix("add", reflected=True)
     __sub__, __rsub__ = _infix("sub"), _infix("sub", reflected=True)
     __mul__, __rmul__ = _infix("mul"), _infix("mul", reflected=True)
-    __truediv__, __rtruediv__ = _infix("div"), _infix("div", reflected=True)
+    __truediv__, __rtruediv__ = _infix("true_divide"), _infix("true_divide", reflected=True)
     __mod__, __rmod__ = _infix("mod"), _infix("mod", reflected=True)
     __lt__, __le__ = _infix("less"), _infix("less_equal")
     __gt__, __ge__ = _infix("greater"), _infix("greater_equal")

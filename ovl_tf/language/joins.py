@@ -16,7 +16,7 @@ import numpy as np
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.nodes import Allocate, Buffer, Check, Const, Fault, Load, Role, Store, Value
-from ovl_tf.ir.types import DType, int64
+from ovl_tf.ir.types import DType, int64, integer_range
 from ovl_tf.language.blocks import Scope
 from ovl_tf.language.frames import here
 from ovl_tf.language.functions import where
@@ -199,6 +199,10 @@ def _number(values: Sequence[Any], is_firm: bool) -> _Number:
     except OperatorTypeError:
         found = dict.fromkeys(str(value.dtype) for value in values if hasattr(value, "dtype"))
         raise UnjoinableError(f"{' or '.join(found)}, which needs an `ovl.cast`") from None
+    if dtype.is_integer and dtype.size < 8:
+        low, high = integer_range(dtype)
+        if any(type(value) is int and not low <= value <= high for value in values):
+            dtype, kind = int64, Kind.INDEX
     kind = Kind.INDEX if is_firm and dtype is int64 and kind is Kind.WEAK else kind
     return _Number(dtype, kind, any(type(value) is Variable for value in values))
 

@@ -10,10 +10,11 @@ from ovl_tf.errors import OperatorSyntaxError, OperatorTypeError
 from ovl_tf.ir import primitives
 from ovl_tf.ir.nodes import Allocate, Buffer, Check, Const, Fault, Load, Operand, Role, Store, Value
 from ovl_tf.ir.primitives import Primitive
-from ovl_tf.ir.types import DType, bool_, float64, int64
+from ovl_tf.ir.types import DType, bool_, float64, int64, uint64
 from ovl_tf.language.frames import here, second_name_of, why_untranslated
 from ovl_tf.language.trace import active, current
 from ovl_tf.language.typing_rules import (
+    MODULAR,
     Kind,
     Term,
     TracedTerm,
@@ -35,6 +36,9 @@ def operate(primitive: Primitive, *values: Any) -> Scalar:
             f"`{primitive}` needs an integer, not {dtype}. Convert with `ovl.cast(value, dtype)`.",
             here(),
         )
+    if dtype is uint64 and primitive not in MODULAR:
+        if any(type(term) is not TracedTerm and term < 0 for term in terms):
+            raise OperatorTypeError(f"`{primitive}` got uint64 and a negative number.", here())
     arguments = [adapt(term, dtype, widen=kind is Kind.INDEX) for term in terms]
     if primitive is primitives.DIVIDE and not any(map(is_fractional, terms)):
         _check_integer_domain(primitive, adapt(terms[-1], _own_dtype(terms[-1])))

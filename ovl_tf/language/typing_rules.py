@@ -15,9 +15,14 @@ from ovl_tf.ir import dims, primitives
 from ovl_tf.ir.dims import Poly
 from ovl_tf.ir.nodes import Compute, Const, Operand, Value
 from ovl_tf.ir.primitives import Primitive
-from ovl_tf.ir.types import DType, bfloat16, bool_, float64, int64, integer_range
+from ovl_tf.ir.types import DType, bfloat16, bool_, float64, int64, integer_range, uint64
 from ovl_tf.language.frames import here
 from ovl_tf.language.trace import current
+
+MODULAR = {
+    primitives.BY_NAME[name]
+    for name in "add subtract multiply bitwise_and bitwise_or bitwise_xor left_shift".split()
+}
 
 
 class Kind(enum.Enum):
@@ -132,10 +137,16 @@ def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kin
     kinds = {term.kind for term in traced if term.dtype is not bool_}
     if not firm:
         return int64, Kind.SIZE if Kind.SIZE in kinds else Kind.WEAK
-    # A traced count may not fit in the other side's dtype, and a comparison must not wrap it.
-    if kinds & {Kind.INDEX, Kind.SIZE} or (primitive.gives_bool and Kind.WEAK in kinds):
+    if kinds & {Kind.INDEX, Kind.SIZE}:
         return int64, Kind.INDEX
-    return _shared_dtype(primitive, firm), Kind.TYPED
+    dtype = _shared_dtype(primitive, firm)
+    # Wrapping an operand first changes no sum or product, but it would change a comparison.
+    if primitive not in MODULAR and dtype is not uint64:
+        is_negative = any(type(term) is not TracedTerm and term < 0 for term in terms)
+        may_not_fit = primitive.gives_bool or dtype.size < 4 or not dtype.is_signed
+        if (is_negative and not dtype.is_signed) or (Kind.WEAK in kinds and may_not_fit):
+            return int64, Kind.INDEX
+    return dtype, Kind.TYPED
 
 
 def _shared_dtype(primitive: Primitive, terms: Sequence[TracedTerm]) -> DType:
