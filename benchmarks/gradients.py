@@ -40,10 +40,10 @@ def gradient_alone(function: Callable[..., Any], inputs: Any, seeds: Any) -> Run
 def gated_scan(gates: Any, values: Any) -> Any:
     steps, batch, channels = values.shape
     row, channel = ovl.position_in([batch, channels])
-    states, h = ovl.output_like(values), ovl.variable(0, values.dtype)
-    for t in ovl.arange(steps):
+    states, h = ovl.output_like(values), 0
+    for t in range(steps):
         gate = ovl.sigmoid(gates[t, row, channel])
-        h <<= gate * h + (1 - gate) * values[t, row, channel]
+        h = gate * h + (1 - gate) * values[t, row, channel]
         states[t, row, channel] = h
     return states
 

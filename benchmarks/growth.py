@@ -51,11 +51,11 @@ def accesses(x: Any, constants: Any = ()) -> Any:
 @ovl.operator
 def branches(x: Any, constants: Any = ()) -> Any:
     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
-    value = ovl.variable(x[pos])
+    value = x[pos]
     for constant in constants:
-        with ovl.if_(value > constant):
+        if value > constant:
             value *= constant
-        with ovl.else_():
+        else:
             value += x[pos]
     y[pos] = value
     return y
@@ -64,10 +64,10 @@ def branches(x: Any, constants: Any = ()) -> Any:
 @ovl.operator
 def loops(x: Any, constants: Any = ()) -> Any:
     column, y = ovl.position_in(x.shape[1]), ovl.output(x.shape[1], x.dtype)
-    value = ovl.variable(0, x.dtype)
+    value = 0
     for constant in constants:
-        for row in ovl.arange(x.shape[0]):
-            value <<= value * x[row, column] + constant
+        for row in range(x.shape[0]):
+            value = value * x[row, column] + constant
     y[column] = value
     return y
 

@@ -1,5 +1,6 @@
 """Seven kernels, each written plainly three times: in ovl_tf, in stock TensorFlow and in Numba."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,10 +53,10 @@ def diffuse(x):
     rows, columns = x.shape
     i, j = ovl.position_in(x.shape)
     y = ovl.output_like(x)
-    with ovl.if_((i > 0) & (i < rows - 1) & (j > 0) & (j < columns - 1)):
+    if 0 < i < rows - 1 and 0 < j < columns - 1:
         around = x[i - 1, j] + x[i + 1, j] + x[i, j - 1] + x[i, j + 1]
         y[i, j] = x[i, j] + RATE * (around - 4 * x[i, j])
-    with ovl.else_():
+    else:
         y[i, j] = x[i, j]
     return y
 
@@ -99,13 +100,13 @@ def stencil(shrink: int) -> Workload:
 def row_softmax(x):
     rows, columns = x.shape
     row, y = ovl.position_in(rows), ovl.output_like(x)
-    top, total = ovl.variable(ovl.lowest_value(x.dtype), x.dtype), ovl.variable(0, x.dtype)
-    for k in ovl.arange(columns):
-        top <<= ovl.maximum(top, x[row, k])
-    for k in ovl.arange(columns):
-        total += ovl.exp(x[row, k] - top)
-    for k in ovl.arange(columns):
-        y[row, k] = ovl.exp(x[row, k] - top) / total
+    top, total = -math.inf, 0
+    for k in range(columns):
+        top = max(top, x[row, k])
+    for k in range(columns):
+        total += math.exp(x[row, k] - top)
+    for k in range(columns):
+        y[row, k] = math.exp(x[row, k] - top) / total
     return y
 
 
@@ -140,8 +141,8 @@ def softmax(shrink: int) -> Workload:
 def running_sums(x):
     rows, columns = x.shape
     row, y = ovl.position_in(rows), ovl.output_like(x)
-    total = ovl.variable(0, x.dtype)
-    for k in ovl.arange(columns):
+    total = 0
+    for k in range(columns):
         total += x[row, k]
         y[row, k] = total
     return y
@@ -176,14 +177,11 @@ def scan(shrink: int) -> Workload:
 def nearest_point(queries, points):
     count, dimensions = queries.shape
     q = ovl.position_in(count)
-    best, where = ovl.variable(np.inf, queries.dtype), ovl.variable(0, ovl.int64)
-    for p in ovl.arange(points.shape[0]):
-        distance = ovl.variable(0, queries.dtype)
-        for k in ovl.arange(dimensions):
-            distance += (queries[q, k] - points[p, k]) ** 2
-        with ovl.if_(distance < best):
-            best <<= distance
-            where <<= p
+    best, where = math.inf, 0
+    for p in range(len(points)):
+        distance = sum((queries[q, k] - points[p, k]) ** 2 for k in range(dimensions))
+        if distance < best:
+            best, where = distance, p
     indices, distances = ovl.output(count, ovl.int64), ovl.output(count, queries.dtype)
     indices[q], distances[q] = where, best
     return indices, distances
@@ -230,7 +228,7 @@ def nearest(shrink: int) -> Workload:
 def count_in_bins(x):
     i, counts = ovl.position_in(x.shape), ovl.output(BINS, ovl.int32)
     index = ovl.cast(x[i] * BINS, ovl.int32)
-    ovl.scatter_add(counts, ovl.minimum(ovl.maximum(index, 0), BINS - 1), 1)
+    ovl.scatter_add(counts, min(max(index, 0), BINS - 1), 1)
     return counts
 
 
@@ -274,15 +272,14 @@ def edit_distances(a, b):
     pairs, length = b.shape
     pair = ovl.position_in(pairs)
     row = ovl.zeros(length + 1, ovl.int32)
-    for j in ovl.arange(length + 1):
+    for j in range(length + 1):
         row[j] = j
-    for i in ovl.arange(a.shape[1]):
-        diagonal = ovl.variable(row[0])
-        row[0] = i + 1
-        for j in ovl.arange(length):
+    for i in range(a.shape[1]):
+        diagonal, row[0] = row[0], i + 1
+        for j in range(length):
             replaced = diagonal + (a[pair, i] != b[pair, j])
-            diagonal <<= row[j + 1]
-            row[j + 1] = ovl.minimum(replaced, ovl.minimum(row[j], row[j + 1]) + 1)
+            diagonal = row[j + 1]
+            row[j + 1] = min(replaced, min(row[j], row[j + 1]) + 1)
     distances = ovl.output(pairs, ovl.int32)
     distances[pair] = row[length]
     return distances
@@ -343,12 +340,9 @@ def edits(shrink: int) -> Workload:
 @ovl.operator
 def collatz_steps(starts):
     i = ovl.position_in(starts.shape)
-    n, count = ovl.variable(starts[i]), ovl.variable(0, ovl.int32)
-    with ovl.while_(lambda: n != 1):
-        with ovl.if_(n % 2 == 0):
-            n <<= n // 2
-        with ovl.else_():
-            n <<= 3 * n + 1
+    n, count = starts[i], 0
+    while n != 1:
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
         count += 1
     steps = ovl.output(starts.shape, ovl.int32)
     steps[i] = count

@@ -16,9 +16,9 @@ import ovl_tf as ovl
 
 def between(coordinate: Any, size: Any) -> tuple[Any, Any]:
     """The pixel before a coordinate, and the share of the one after. Edges extend outwards."""
-    inside = ovl.minimum(ovl.maximum(coordinate, 0), size - 1)
-    before = ovl.minimum(ovl.cast(inside, ovl.int64), size - 2)
-    return before, inside - ovl.cast(before, coordinate.dtype)
+    inside = min(max(coordinate, 0), size - 1)
+    before = min(int(inside), size - 2)
+    return before, inside - before
 
 
 @ovl.operator()
@@ -29,7 +29,7 @@ def sample(images: Any, points: Any) -> Any:
     top, down = between(points[b, point, 0], height)
     left, across = between(points[b, point, 1], width)
     values = ovl.output([batch, points.shape[1], channels], images.dtype)
-    for c in ovl.arange(channels):
+    for c in range(channels):
         upper, lower = (
             images[b, y, left, c] * (1 - across) + images[b, y, left + 1, c] * across
             for y in (top, top + 1)

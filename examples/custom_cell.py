@@ -15,12 +15,10 @@ import ovl_tf as ovl
 @ovl.operator()
 def normalised_gated_unit(zx: Any, zh: Any, h: Any, gain: Any) -> Any:
     row, units = ovl.position_in(h.shape[0]), h.shape[1]  # one worker for each row
-    squares = ovl.variable(0, h.dtype)
-    for unit in ovl.arange(units):
-        squares += (zx[row, unit] + zh[row, unit]) ** 2
+    squares = sum((zx[row, unit] + zh[row, unit]) ** 2 for unit in range(units))
     scale = ovl.rsqrt(squares / units + 1)
     new_h = ovl.output_like(h)
-    for unit in ovl.arange(units):
+    for unit in range(units):
         candidate = ovl.tanh((zx[row, unit] + zh[row, unit]) * scale * gain[unit])
         gate = ovl.sigmoid(zx[row, units + unit] + zh[row, units + unit] - 4)
         new_h[row, unit] = h[row, unit] + gate * (candidate - h[row, unit])

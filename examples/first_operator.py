@@ -16,9 +16,9 @@ import ovl_tf as ovl
 def softshrink(x: Any, width: float = 0.5) -> Any:  # no default: a tensor; a default: a constant
     pos = ovl.position_in(x.shape)  # one worker for each element
     y = ovl.output_like(x)
-    with ovl.if_(ovl.absolute(x[pos]) <= width):
+    if abs(x[pos]) <= width:
         y[pos] = 0
-    with ovl.else_():
+    else:
         y[pos] = x[pos] - ovl.sign(x[pos]) * width
     return y
 
@@ -29,7 +29,7 @@ def softshrink(x: Any, width: float = 0.5) -> Any:  # no default: a tensor; a de
 def softshrink_grad(x: Any, dy: Any, width: float = 0.5) -> Any:
     pos = ovl.position_in(x.shape)
     dx = ovl.output_like(x)
-    dx[pos] = ovl.where(ovl.absolute(x[pos]) <= width, 0, dy[pos])
+    dx[pos] = 0 if abs(x[pos]) <= width else dy[pos]
     return dx
 
 

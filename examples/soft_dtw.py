@@ -4,6 +4,7 @@ It is a dynamic program over a table. Stock TensorFlow has to sweep the table's 
 loop. Here it is two nested loops, and the gradient is derived from them.
 """
 
+import math
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -22,17 +23,16 @@ def soft_dtw(cost: Any, gamma: float = 1.0) -> Any:
     batch, n, m = cost.shape
     b = ovl.position_in(batch)
     row = ovl.zeros(m + 1, cost.dtype)  # of the table; it is overwritten for each i
-    for j in ovl.arange(m):
+    for j in range(m):
         row[j + 1] = FAR
-    for i in ovl.arange(n):
-        diagonal = ovl.variable(row[0])
-        row[0] = FAR
-        for j in ovl.arange(m):
-            options = diagonal * 1, row[j], row[j + 1]
-            least = ovl.stop_gradient(ovl.minimum(options[0], ovl.minimum(*options[1:])))
-            total = sum(ovl.exp((least - option) / gamma) for option in options)
-            diagonal <<= row[j + 1]
-            row[j + 1] = cost[b, i, j] + least - gamma * ovl.log(total)
+    for i in range(n):
+        diagonal, row[0] = row[0], FAR
+        for j in range(m):
+            options = diagonal, row[j], row[j + 1]
+            least = ovl.stop_gradient(min(options))
+            total = sum(math.exp((least - option) / gamma) for option in options)
+            diagonal = row[j + 1]
+            row[j + 1] = cost[b, i, j] + least - gamma * math.log(total)
     loss = ovl.output(batch, cost.dtype)
     loss[b] = row[m]
     return loss

@@ -28,13 +28,9 @@ def _gates(
     return new_c, squash(o + peepholes[2] * new_c if peepholes else o)
 
 
-def _normalised(read: Callable[[Any], Any], count: Any, dtype: Any) -> Callable[[Any], Any]:
-    total, squares = ovl.variable(0, dtype), ovl.variable(0, dtype)
-    for k in ovl.arange(count):
-        total += read(k)
-    mean = total / count
-    for k in ovl.arange(count):
-        squares += (read(k) - mean) ** 2
+def _normalised(read: Callable[[Any], Any], count: Any) -> Callable[[Any], Any]:
+    mean = sum(read(k) for k in range(count)) / count
+    squares = sum((read(k) - mean) ** 2 for k in range(count))
     scale = ovl.rsqrt(squares / count + _EPSILON)
     return lambda k: (read(k) - mean) * scale
 
@@ -78,21 +74,21 @@ def lstm_cell(
         return new_h, new_c
 
     (row,) = ovl.position_in(batch)
-    from_x = _normalised(lambda k: zx[row, k], 4 * units, c.dtype)
-    from_h = _normalised(lambda k: zh[row, k], 4 * units, c.dtype)
+    from_x = _normalised(lambda k: zx[row, k], 4 * units)
+    from_h = _normalised(lambda k: zh[row, k], 4 * units)
 
     def gate(k: Any) -> Any:
         total = from_x(k) * named["kernel_scale"][k] + from_h(k) * named["recurrent_scale"][k]
         return total + named["bias"][k] if "bias" in named else total
 
     states, output_gates = ovl.zeros(units, c.dtype), ovl.zeros(units, c.dtype)
-    for unit in ovl.arange(units):
+    for unit in range(units):
         states[unit], output_gates[unit] = _gates(
             lambda block: gate(block * units + unit),  # noqa: B023
             *(c[row, unit], peepholes(unit), activations),
         )
-    from_c = _normalised(lambda k: states[k], units, c.dtype)
-    for unit in ovl.arange(units):
+    from_c = _normalised(lambda k: states[k], units)
+    for unit in range(units):
         shown = from_c(unit) * named["c_scale"][unit] + named["c_shift"][unit]
         finish(unit, output_gates[unit] * activations[0](shown), states[unit])
     return new_h, new_c

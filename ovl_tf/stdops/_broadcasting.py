@@ -11,6 +11,7 @@ import numpy as np
 import ovl_tf as ovl
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.language import hooks
+from ovl_tf.language.frames import here
 from ovl_tf.language.handles import Application
 from ovl_tf.language.operators import OperatorFunction
 from ovl_tf.language.parameters import Parameters
@@ -45,10 +46,11 @@ class _Elementwise(OperatorFunction):
     def apply(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Application:
         # The condition of `where` has a dtype of its own, and no operator has more operands.
         conditions, operands = arguments[:-2], arguments[-2:]
-        return super().apply([*conditions, *_with_typed_numbers(operands)], keywords)
+        may_wrap = self.name in ("add", "sub", "mul", "where")
+        return super().apply([*conditions, *_with_typed_numbers(operands, may_wrap)], keywords)
 
 
-def _with_typed_numbers(operands: Sequence[Any]) -> Sequence[Any]:
+def _with_typed_numbers(operands: Sequence[Any], may_wrap: bool) -> Sequence[Any]:
     is_number = [isinstance(operand, (int, float, np.number)) for operand in operands]
     if not any(is_number):
         return operands
@@ -58,6 +60,15 @@ def _with_typed_numbers(operands: Sequence[Any]) -> Sequence[Any]:
     dtype = _number_type(tensors[-1]) if tensors else None
     if dtype is None:
         return operands
+    is_unsigned = dtype.is_integer and not dtype.is_signed
+    if (
+        is_unsigned
+        and not may_wrap
+        and any(n and a < 0 for a, n in zip(operands, is_number, strict=True))
+    ):
+        raise OperatorTypeError(
+            f"a negative number does not fit in {dtype}. Cast the tensor.", here()
+        )
     return [
         np.asarray(adapt(a, dtype).value, dtype.dtype) if number else a  # type: ignore[union-attr]
         for a, number in zip(operands, is_number, strict=True)

@@ -26,13 +26,6 @@ def unravelled(offset: Any, shape: Sequence[Any]) -> list[Any]:
     return [offset, *index] if shape else []
 
 
-def all_of(conditions: Iterable[Any]) -> Any:
-    result: Any = True
-    for condition in conditions:
-        result = ovl.logical_and(result, condition)
-    return result
-
-
 def position_even_if_empty(shape: Sequence[Any], first_axis: int = 0) -> tuple[Any, Any]:
     """A position, and whether it is in `shape`.
 
@@ -40,7 +33,7 @@ def position_even_if_empty(shape: Sequence[Any], first_axis: int = 0) -> tuple[A
     """
     grid = [max(n, 1) for n in shape[first_axis:]]
     pos = ovl.position_in([*shape[:first_axis], *grid])
-    return pos, all_of(i < size for i, size in zip(pos, shape, strict=True))
+    return pos, all([i < size for i, size in zip(pos, shape, strict=True)])
 
 
 def require_integers(tensor: Any, name: str) -> None:
@@ -63,9 +56,9 @@ def checked_span(offsets: Any, name: str, number: Any, total: Any, of: str) -> t
     Where there are no spans, number 0 is empty.
     """
     last = offsets.shape[0] - 1
-    places = 0, number, ovl.minimum(number + 1, last), last
-    zero, start, end, final = (ovl.cast(offsets[place], ovl.int64) for place in places)
+    places = 0, number, min(number + 1, last), last
+    zero, start, end, final = (int(offsets[place]) for place in places)
     ovl.check(zero == 0, f"`{name}` must begin with 0")
     ovl.check(final == total, f"`{name}` must end with the number of {of}")
-    ovl.check((0 <= start) & (start <= end) & (end <= total), f"`{name}` must never decrease")
+    ovl.check(0 <= start <= end <= total, f"`{name}` must never decrease")
     return start, end

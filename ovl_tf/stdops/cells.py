@@ -127,10 +127,10 @@ def interleaved_lstm(c_prev: Any, x: Any) -> Any:
     require_at_most(x.shape[0], c_prev.shape[0], expectation, c_prev=c_prev, x=x)
     pos = row, unit, *rest = ovl.position_in(c_prev.shape)
     c, h = ovl.output_like(c_prev), ovl.output([x.shape[0], *c_prev.shape[1:]], x.dtype)
-    state = ovl.variable(c_prev[pos])
-    with ovl.if_(row < x.shape[0]):
+    state = c_prev[pos]
+    if row < x.shape[0]:
         a, i, f, o = (x[(row, 4 * unit + gate, *rest)] for gate in range(4))
-        state <<= ovl.tanh(a) * ovl.sigmoid(i) + ovl.sigmoid(f) * state
+        state = ovl.tanh(a) * ovl.sigmoid(i) + ovl.sigmoid(f) * state
         h[pos] = ovl.sigmoid(o) * ovl.tanh(state)
     c[pos] = state
     return c, h

@@ -16,7 +16,7 @@ from ovl_tf.stdops._arguments import (
     require_equal,
     require_numbers,
 )
-from ovl_tf.stdops._indices import all_of, position_even_if_empty, require_integers
+from ovl_tf.stdops._indices import position_even_if_empty, require_integers
 
 
 def _require_column(name: str, column: Any, x: Any) -> None:
@@ -85,13 +85,14 @@ def scale_sub_region(x: Any, boxes: Any, value: Any = None) -> Any:
     pos, is_element = position_even_if_empty(x.shape, first_axis=1)
     inside = []
     for axis, noun in enumerate(("channel", "row", "column"), 1):
-        first, last = (ovl.cast(boxes[pos[0], 2 * axis - k], ovl.int64) for k in (2, 1))
-        is_valid = (1 <= first) & (first <= last) & (last <= x.shape[axis])
+        first, last = (int(boxes[pos[0], 2 * axis - k]) for k in (2, 1))
+        is_valid = 1 <= first <= last <= x.shape[axis]
         ovl.check(is_valid, f"`boxes` must have 1 <= first {noun} <= last {noun} <= {noun}s of `x`")
-        inside.append((first - 1 <= pos[axis]) & (pos[axis] < last))
+        inside.append(first - 1 <= pos[axis] < last)
     y = ovl.output_like(x)
-    with ovl.if_(is_element):
-        y[pos] = ovl.where(all_of(inside), x[pos] * value, x[pos])
+    if is_element:
+        element = x[pos]
+        y[pos] = element * value if all(inside) else element
     return y
 
 
@@ -111,14 +112,14 @@ def multiplex(ids: Any, *xs: Any) -> Any:
         require_equal(x.shape, [ids.shape[0], *xs[0].shape[1:]], expectation, **named)
     require_integers(ids, "ids")
     pos, is_element = position_even_if_empty(xs[0].shape, first_axis=1)
-    choice = ovl.cast(ids[pos[0]], ovl.int64)
-    ovl.check((0 <= choice) & (choice < len(xs)), f"`ids` must be from 0 to {len(xs) - 1}")
+    choice = int(ids[pos[0]])
+    ovl.check(0 <= choice < len(xs), f"`ids` must be from 0 to {len(xs) - 1}")
     y = ovl.output_like(xs[0])
-    with ovl.if_(is_element):
-        chosen = ovl.variable(0, y.dtype)
+    if is_element:
+        chosen = ovl.cast(0, y.dtype)
         for number, x in enumerate(xs):
-            with ovl.if_(choice == number):
-                chosen <<= x[pos]
+            if choice == number:
+                chosen = x[pos]
         y[pos] = chosen
     return y
 
@@ -140,8 +141,8 @@ def cos_sim_vec_mat(v: Any, m: Any, scale: Any = 1.0) -> Any:
     require_equal(m.shape, [rows, count * length], expectation, v=v, m=m)
     require_numbers({"scale": scale}, v=v, m=m)
     row, k = ovl.position_in([rows, count])
-    product, v_square, m_square = (ovl.variable(0, v.dtype) for _ in range(3))
-    for d in ovl.arange(length):
+    product, v_square, m_square = 0, 0, 0
+    for d in range(length):
         a, b = v[row, d], m[row, k * length + d]
         product += a * b
         v_square += a * a
@@ -164,10 +165,10 @@ def maxout(x: Any, groups: Any = None) -> Any:
     shape = replaced(x.shape, 1, x.shape[1] // groups)
     require_equal([shape[1] * groups], [x.shape[1]], expectation, x=x)
     pos, y = ovl.position_in(shape), ovl.output(shape, x.dtype)
-    best = ovl.variable(x[replaced(pos, 1, pos[1] * groups)])
+    best = x[replaced(pos, 1, pos[1] * groups)]
     # Unrolled, the gradient keeps each running maximum in a register.
     for member in range(1, groups) if groups <= 16 else ovl.arange(1, groups):
-        best <<= ovl.maximum(best, x[replaced(pos, 1, pos[1] * groups + member)])
+        best = ovl.maximum(best, x[replaced(pos, 1, pos[1] * groups + member)])
     y[pos] = best
     return y
 

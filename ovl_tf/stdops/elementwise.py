@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import ovl_tf as ovl
+from ovl_tf.errors import OperatorTypeError
 from ovl_tf.language.scalars import truncated_quotient
 from ovl_tf.stdops._arguments import require, require_numbers
 from ovl_tf.stdops._broadcasting import elementwise, infix
@@ -40,7 +41,7 @@ def mul(a: Any, b: Any) -> Any:
     return a * b
 
 
-@infix
+@elementwise
 def div(a: Any, b: Any) -> Any:
     """`a / b`, which truncates for integers.
 
@@ -48,6 +49,17 @@ def div(a: Any, b: Any) -> Any:
     [3, -3]
     """
     return truncated_quotient(a, b)
+
+
+@infix
+def true_divide(a: Any, b: Any) -> Any:
+    """A handle's `/`."""
+    if not (a.dtype.is_float or b.dtype.is_float):
+        raise OperatorTypeError(
+            "`/` between tensors of integers could mean two things. Cast one with "
+            "`ovl.stdops.cast`, or call `ovl.stdops.div` for a truncated quotient."
+        )
+    return a / b
 
 
 @infix

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import ovl_tf as ovl
@@ -47,10 +46,10 @@ def concat(*xs: Any, concat_dim: Any = None) -> Any:
     sizes = [x.shape[axis] for x in xs]
     joined = ovl.output(replaced(xs[0].shape, axis, sum(sizes)), xs[0].dtype)
     # Each worker copies one element of every part, so no worker has to search for its part.
-    pos = ovl.position_in(replaced(joined.shape, axis, functools.reduce(ovl.maximum, sizes)))
+    pos = ovl.position_in(replaced(joined.shape, axis, max(sizes)))
     start = 0
     for x, size in zip(xs, sizes, strict=True):
-        with ovl.if_(pos[axis] < size):
+        if pos[axis] < size:
             joined[replaced(pos, axis, start + pos[axis])] = x[pos]
         start += size
     return joined

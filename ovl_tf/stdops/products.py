@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import ovl_tf as ovl
+from ovl_tf.errors import OperatorTypeError
 from ovl_tf.stdops._arguments import require, require_equal
 
 
@@ -20,10 +21,11 @@ def _sum_of_products(
     length = a.shape[axes[0]]
     expectation = f"axis {axes[0]} of `a` and axis {axes[1]} of `b` must be equally long"
     require_equal([length], [b.shape[axes[1]]], expectation, a=a, b=b)
-    total = ovl.variable(0, a.dtype)
-    for k in ovl.arange(length):
-        total += a[_inserted(in_a, axes[0], k)] * b[_inserted(in_b, axes[1], k)]
-    return total
+    if a.dtype is not b.dtype:
+        raise OperatorTypeError(f"`a` and `b` must have one dtype, not {a.dtype} and {b.dtype}.")
+    return sum(
+        a[_inserted(in_a, axes[0], k)] * b[_inserted(in_b, axes[1], k)] for k in range(length)
+    )
 
 
 @ovl.operator()

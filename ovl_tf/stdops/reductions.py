@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ovl_tf as ovl
@@ -22,29 +22,17 @@ class _Reduction:
         self.position = ovl.position_in(self.shape)
         self.count = math.prod(x.shape[k] for k in self._axes)
 
-    def each(self, visit: Callable[[list[Any]], None], loops: tuple[Any, ...] = ()) -> None:
-        """Calls `visit` with the index of each of the worker's elements."""
-        if len(loops) < len(self._axes):
-            for k in ovl.arange(self._x.shape[self._axes[len(loops)]]):
-                self.each(visit, (*loops, k))
+    def indices(self, *outer: Any) -> Iterator[list[Any]]:
+        """Those of the worker's elements."""
+        if len(outer) < len(self._axes):
+            for k in range(self._x.shape[self._axes[len(outer)]]):
+                yield from self.indices(*outer, k)
         else:
-            index = dict(zip((*self._kept, *self._axes), (*self.position, *loops), strict=True))
-            visit([index[k] for k in range(self._x.rank)])
-
-    def fold(
-        self, combine: Callable[..., Any], start: Any, dtype: Any, term: Callable[..., Any]
-    ) -> Any:
-        so_far = ovl.variable(start, dtype)
-
-        def visit(index: list[Any]) -> None:
-            nonlocal so_far
-            so_far <<= combine(so_far, term(index))
-
-        self.each(visit)
-        return so_far
+            index = dict(zip((*self._kept, *self._axes), (*self.position, *outer), strict=True))
+            yield [index[k] for k in range(self._x.rank)]
 
     def total(self, dtype: Any, term: Callable[..., Any]) -> Any:
-        return self.fold(lambda a, b: a + ovl.cast(b, dtype), 0, dtype, term)
+        return sum((ovl.cast(term(index), dtype) for index in self.indices()), ovl.cast(0, dtype))
 
     def extreme(self, pick: Callable[..., Any]) -> Any:
         x = self._x
@@ -53,8 +41,10 @@ class _Reduction:
         low, high = ovl.lowest_value(dtype), ovl.max_value(dtype)
         if dtype.is_float:
             low, high = -math.inf, math.inf
-        start = low if pick is ovl.maximum else high
-        return self.fold(pick, start, dtype, lambda index: ovl.cast(x[index], dtype))
+        best = ovl.cast(low if pick is ovl.maximum else high, dtype)
+        for index in self.indices():
+            best = pick(best, ovl.cast(x[index], dtype))
+        return best
 
     def result(self, value: Any) -> Any:
         out = ovl.output(self.shape, self._x.dtype)
@@ -132,16 +122,13 @@ def _extreme_grad(
     extreme = reduction.extreme(pick)
 
     def is_extreme(index: list[Any]) -> Any:
-        return (x[index] == extreme) | ovl.isnan(x[index])
+        return (element := x[index]) == extreme or math.isnan(element)
 
     ties = reduction.total(_wide_type(x), is_extreme)
     share = ovl.cast(ovl.cast(dy[reduction.position], ties.dtype) / ties, x.dtype)
     dx = ovl.output_like(x)
-
-    def give_share(index: list[Any]) -> None:
-        dx[index] = ovl.where(is_extreme(index), share, 0)
-
-    reduction.each(give_share)
+    for index in reduction.indices():
+        dx[index] = share if is_extreme(index) else 0
     return dx
 
 

@@ -13,13 +13,13 @@ def _scan(x: Any, combine: Callable[[Any, Any], Any], axis: Any) -> Any:
     axis = axis_number(axis, "axis", x=x)
     length = x.shape[axis]
     # A worker starts at the first element of each line. An empty axis has none.
-    first = ovl.position_in(replaced(x.shape, axis, ovl.minimum(length, 1)))
+    first = ovl.position_in(replaced(x.shape, axis, min(length, 1)))
     out = ovl.output_like(x)
-    so_far = ovl.variable(x[first])
+    so_far = x[first]
     out[first] = so_far
-    for k in ovl.arange(1, length):
+    for k in range(1, length):
         index = replaced(first, axis, k)
-        so_far <<= combine(so_far, x[index])
+        so_far = combine(so_far, x[index])
         out[index] = so_far
     return out
 

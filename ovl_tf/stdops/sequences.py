@@ -10,7 +10,7 @@ from typing import Any
 
 import ovl_tf as ovl
 from ovl_tf.stdops._arguments import integer, require, require_equal
-from ovl_tf.stdops._indices import all_of, checked_span, count_spans, position_even_if_empty
+from ovl_tf.stdops._indices import checked_span, count_spans, position_even_if_empty
 
 
 def _row_count(packed: Any, name: str) -> Any:
@@ -31,9 +31,9 @@ def sequence_expand(x: Any, starts: Any, like: Any) -> Any:
     pos, is_element = position_even_if_empty(x.shape)
     start, end = checked_span(starts, "starts", pos[0], rows, "rows of `like`")
     y = ovl.output([rows, *x.shape[1:]], x.dtype)
-    with ovl.if_(is_element):
+    if is_element:
         element = x[pos]
-        for row in ovl.arange(start, end):
+        for row in range(start, end):
             y[(row, *pos[1:])] = element
     return y
 
@@ -43,10 +43,7 @@ def sequence_expand(x: Any, starts: Any, like: Any) -> Any:
 def sequence_expand_grad(x: Any, starts: Any, like: Any, dy: Any) -> Any:
     pos, dx = ovl.position_in(x.shape), ovl.output_like(x)
     start, end = checked_span(starts, "starts", pos[0], dy.shape[0], "rows of `like`")
-    total = ovl.variable(0, x.dtype)
-    for row in ovl.arange(start, end):
-        total += dy[(row, *pos[1:])]
-    dx[pos] = total
+    dx[pos] = sum(dy[(row, *pos[1:])] for row in range(start, end))
     return dx, None, None
 
 
@@ -62,15 +59,12 @@ def _pad(x: Any, starts: Any, steps: Any, reverse: bool, with_mask: bool) -> Any
     pos, is_element = position_even_if_empty(shape)
     row, is_filled = _row_at(pos, starts, rows, steps, reverse, ("x", "`steps`"))
     padded = ovl.output(shape, x.dtype)
-    with ovl.if_(is_element):
-        element = ovl.variable(0, x.dtype)
-        with ovl.if_(is_filled):
-            element <<= x[(row, *pos[2:])]
-        padded[pos] = element
+    if is_element:
+        padded[pos] = x[(row, *pos[2:])] if is_filled else 0
     if not with_mask:
         return padded
     mask = ovl.output(shape[:2], ovl.bool_)
-    with ovl.if_(all_of([is_filled, *(i == 0 for i in pos[2:])])):
+    if is_filled and all([i == 0 for i in pos[2:]]):
         mask[pos[:2]] = True
     return padded, mask
 
@@ -103,7 +97,7 @@ def batch_to_sequence(padded: Any, starts: Any, like: Any, reverse: bool = False
     names = "like", "the steps of `padded`"
     row, is_filled = _row_at(pos, starts, rows, padded.shape[1], reverse, names)
     packed = ovl.output([rows, *padded.shape[2:]], padded.dtype)
-    with ovl.if_(all_of([is_element, is_filled])):
+    if is_element and is_filled:
         packed[(row, *pos[2:])] = padded[pos]
     return packed
 

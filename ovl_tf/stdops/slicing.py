@@ -18,7 +18,6 @@ from ovl_tf.stdops._arguments import (
     require_equal,
     require_numbers,
 )
-from ovl_tf.stdops._indices import all_of
 
 
 class _Box(NamedTuple):
@@ -27,7 +26,7 @@ class _Box(NamedTuple):
 
     def holds(self, pos: Any) -> Any:
         sides = zip(pos, self.corner, self.shape, strict=True)
-        return all_of((first <= i) & (i < first + size) for i, first, size in sides)
+        return all([first <= i < first + size for i, first, size in sides])
 
 
 def _box(x: Any, begin: Any, end: Any, first_axis: int = 0) -> _Box:
@@ -89,9 +88,9 @@ def slice_assign(x: Any, value: Any, begin: Any = None, end: Any = None) -> Any:
     expectation = f"`value` must have the shape of the box from `begin`={begin!r} to `end`={end!r}"
     require_equal(value.shape, box.shape, expectation, x=x, value=value)
     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
-    with ovl.if_(box.holds(pos)):
+    if box.holds(pos):
         y[pos] = value[[i - first for i, first in zip(pos, box.corner, strict=True)]]
-    with ovl.else_():
+    else:
         y[pos] = x[pos]
     return y
 

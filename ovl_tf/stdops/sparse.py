@@ -34,8 +34,8 @@ class _Matrix:
         return checked_span(self._indptr, "indptr", row, self._indices.size, "`values`")
 
     def column(self, entry: Any) -> Any:
-        column = ovl.cast(self._indices[entry], ovl.int64)
-        is_valid = (0 <= column) & (column < self.columns)
+        column = int(self._indices[entry])
+        is_valid = 0 <= column < self.columns
         ovl.check(is_valid, f"`indices` must be at least 0 and less than {self._limit}")
         return column
 
@@ -56,13 +56,13 @@ def csr_matmul(indptr: Any, indices: Any, values: Any, dense: Any) -> Any:
     matrix = _Matrix(indptr, indices, values, dense.shape[0], "the number of rows of `dense`")
     shape = [matrix.rows, *dense.shape[1:]]
     pos, is_element = position_even_if_empty(shape)
-    total = ovl.variable(0, values.dtype)
-    for entry in ovl.arange(*matrix.span(pos[0])):
+    total = 0
+    for entry in range(*matrix.span(pos[0])):
         column = matrix.column(entry)
-        with ovl.if_(is_element):
+        if is_element:
             total += values[entry] * dense[(column, *pos[1:])]
     product = ovl.output(shape, values.dtype)
-    with ovl.if_(is_element):
+    if is_element:
         product[pos] = total
     return product
 
@@ -77,7 +77,7 @@ def csr_to_dense(indptr: Any, indices: Any, values: Any, columns: Any = None) ->
     matrix = _with_columns(indptr, indices, values, columns)
     (row,), _ = position_even_if_empty([matrix.rows])
     dense = ovl.output([matrix.rows, matrix.columns], values.dtype)
-    for entry in ovl.arange(*matrix.span(row)):
+    for entry in range(*matrix.span(row)):
         ovl.scatter_add(dense, (row, matrix.column(entry)), values[entry])
     return dense
 
@@ -89,17 +89,15 @@ def _sort_by_column(matrix: _Matrix, move: Callable[[Any, Any, Any], None]) -> A
     """
     ovl.position_in([])
     places = ovl.zeros(matrix.columns, ovl.int64)
-    rows = ovl.maximum(matrix.rows, 1)  # with none, `indptr` is still checked
-    for row in ovl.arange(rows):
-        for entry in ovl.arange(*matrix.span(row)):
+    rows = max(matrix.rows, 1)  # with none, `indptr` is still checked
+    for row in range(rows):
+        for entry in range(*matrix.span(row)):
             places[matrix.column(entry)] += 1
-    start = ovl.variable(0, ovl.int64)
+    start = 0
     for column in ovl.arange(matrix.columns):
-        count = places[column]
-        places[column] = start
-        start += count
-    for row in ovl.arange(rows):
-        for entry in ovl.arange(*matrix.span(row)):
+        places[column], start = start, start + places[column]
+    for row in range(rows):
+        for entry in range(*matrix.span(row)):
             column = matrix.column(entry)
             move(row, entry, places[column])
             places[column] += 1
@@ -118,7 +116,7 @@ def csr_transpose(indptr: Any, indices: Any, values: Any, columns: Any = None) -
     new_indices, new_values = ovl.output_like(indices), ovl.output_like(values)
 
     def move(row: Any, entry: Any, place: Any) -> None:
-        fits = ovl.cast(ovl.cast(row, indices.dtype), ovl.int64) == row
+        fits = ovl.cast(row, indices.dtype) == row
         ovl.check(fits, f"`indices` must be wider than {indices.dtype} to hold the rows' numbers")
         new_indices[place], new_values[place] = row, values[entry]
 
