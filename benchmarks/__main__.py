@@ -7,7 +7,7 @@ import os
 from ovl_tf.runtime import cpu
 
 WITH_ROWS = ("kernels", "stdops", "growth")
-NAMES = ("cell", "latency", "gradients", "examples", "recurrent", "scaling", *WITH_ROWS)
+NAMES = ("cell", "latency", "gradients", "examples", "recurrent", "scaling", "twins", *WITH_ROWS)
 
 
 def chosen() -> dict[str, list[str]]:
@@ -40,8 +40,8 @@ def main() -> None:
     print(f"{cpu.this_cpu().model}, {cpu.thread_count()} threads, {bits}-bit vectors")
     print(f"TensorFlow {version}")
     for name, arguments in benchmarks.items():
-        if name == "kernels" and not importlib.util.find_spec("numba"):
-            print('\nThe kernels are left out, since they need Numba: pip install ".[bench]"')
+        if name in ("kernels", "twins") and not importlib.util.find_spec("numba"):
+            print(f'\n`{name}` is left out, since it needs Numba: pip install ".[bench]"')
             continue
         module = importlib.import_module(f"benchmarks.{name}")
         print(f"\n{module.__doc__}")
