@@ -27,8 +27,8 @@ hooks.framework = lambda: _framework() if sys.modules.get("tensorflow") else Non
 def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
     """The tensors for `outs`: one if there is one output, and otherwise a list.
 
-    It works eagerly, in `tf.function` and in `tf.compat.v1` graphs. Each operator becomes an op of
-    its own, recorded on the gradient tapes that are active now.
+    It works eagerly, in `tf.function` and in `tf.compat.v1` graphs. Each operator acts as a
+    TensorFlow op would have where it was applied, so a handle gives the same tensor each time.
     """
     return _framework().convert(outs, opt_level)
 

@@ -20,14 +20,16 @@ class Application:
     """A program with the things it was applied to."""
 
     __slots__ = (
+        "__weakref__",
         "inputs",
         "is_eager",
         "output_shapes",
         "paired",
         "program",
+        "readers",
         "results",
-        "tapes",
-        "unwatched",
+        "site",
+        "tensors",
     )
 
     def __init__(
@@ -36,7 +38,6 @@ class Application:
         inputs: Sequence[Input | Output],
         is_eager: bool,
         paired: Callable[[], Paired | None],
-        tapes: object | None = None,
     ) -> None:
         self.program: Program = specialisation.traced.program
         self.results = specialisation.traced.results
@@ -44,9 +45,15 @@ class Application:
         self.inputs = inputs
         self.is_eager = is_eager
         self.paired = paired
-        self.tapes = tapes  # from Framework.mark_tapes
-        # If it was applied under a tape: the tensors behind it that a tape may yet come to watch.
-        self.unwatched: Sequence[Input] | None = None
+        framework = hooks.framework()
+        self.site = None if framework is None else framework.site_of(inputs)
+        # The framework's own notes: the outputs that it has made, and who fused the others away.
+        self.tensors: Any = None
+        self.readers: Any = None
+
+    @property
+    def is_differentiable(self) -> bool:
+        return not self.is_eager or (self.site is not None and self.site.is_differentiable)
 
 
 def _infix(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -176,19 +183,19 @@ def outputs_of(outs: Any) -> list[Output | None]:
 
 
 def applications_behind(
-    items: Sequence[Input | Output | None], stop: Callable[[Application], bool] = lambda _: False
+    items: Sequence[Input | Output | None], stop: Callable[[Output], bool] = lambda _: False
 ) -> list[Application]:
-    """What the items need, each after what it needs. Nothing is followed through a `stop`."""
+    """What the items need, each after what it needs. No input is followed that is a `stop`."""
     ordered: dict[Application, None] = {}
     pending = [(item.application, False) for item in reversed(items) if isinstance(item, Output)]
     while pending:
         application, is_ready = pending.pop()
-        if is_ready or stop(application):
+        if is_ready:
             ordered[application] = None
         elif application not in ordered:
             pending.append((application, True))
-            upstream = reversed(application.inputs)
-            pending += [(item.application, False) for item in upstream if isinstance(item, Output)]
+            upstream = (item for item in reversed(application.inputs) if isinstance(item, Output))
+            pending += [(item.application, False) for item in upstream if not stop(item)]
     return list(ordered)
 
 

@@ -7,7 +7,16 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from ovl_tf.language.handles import Output
     from ovl_tf.language.inputs import Input
+
+
+class Site(Protocol):
+    """Where an operator was applied: what a framework needs to run it later as if it ran there."""
+
+    @property
+    def is_differentiable(self) -> bool:
+        """Whether a gradient may be taken through an op that runs there."""
 
 
 class Framework(Protocol):
@@ -16,11 +25,8 @@ class Framework(Protocol):
     def read(self, value: Any) -> Input | None:
         """The input as it is now, or None if `value` holds none of the framework's tensors."""
 
-    def is_recording(self) -> bool:
-        """Whether any gradient tape is active."""
-
-    def mark_tapes(self, inputs: Sequence[Input]) -> object | None:
-        """Something that remembers the tapes that watch these inputs, if any do."""
+    def site_of(self, inputs: Sequence[Input | Output]) -> Site | None:
+        """For an operator that is being applied to these. None if there is nothing to remember."""
 
     def plain_python(self) -> AbstractContextManager[object]:
         """A context in which the framework rewrites no Python function."""

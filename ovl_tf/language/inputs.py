@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.ir.types import DType
@@ -15,9 +17,12 @@ from ovl_tf.language.scalars import Arithmetic
 
 StaticShape = tuple[int | None, ...]
 
+_ALIGNMENT = 64  # frameworks copy an array that is less aligned
+_SMALL = 4096  # bytes: copying these again is quicker than aligning them
+
 
 class Input:
-    """An array or a framework's tensor, taken when the operator was applied."""
+    """A framework's tensor, or a copy of an array, taken when the operator was applied."""
 
     __slots__ = ("dtype", "is_eager", "sizes", "value", "variable")
 
@@ -31,24 +36,64 @@ class Input:
         self.variable = variable  # that `value` was read from
 
 
+class _Copy(Input):
+    """What a NumPy array held. Every use of the array shares it, until the array changes."""
+
+    __slots__ = ("__weakref__", "source")
+
+    def __init__(self, array: NDArray[Any], dtype: DType) -> None:
+        super().__init__(_copied(array, dtype), dtype, array.shape, True)
+        self.source = weakref.ref(array)
+
+    def still_stands_for(self, array: NDArray[Any], dtype: DType) -> bool:
+        if self.source() is not array or (self.dtype, self.sizes) != (dtype, array.shape):
+            return False
+        bits = f"u{array.itemsize}"  # 0.0 is not -0.0, and a NaN is itself
+        return np.array_equal(np.asarray(array, dtype.dtype).view(bits), self.value.view(bits))
+
+
+_copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+
+
+def _copied(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Laid out so that neither the runner nor a framework has to copy it again."""
+    if array.nbytes < _SMALL:
+        return np.array(array, dtype.dtype, order="C")
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy: NDArray[Any] = np.ndarray(
+        array.shape, dtype.dtype, memory, -memory.ctypes.data % _ALIGNMENT
+    )
+    np.copyto(copy, array)
+    return copy
+
+
 def read_input(value: Any, name: str, beside: Sequence[Any]) -> Input:
     """`beside` are all the operator's arguments: Python floats take the float type they share."""
+    array = value
     if not isinstance(value, (np.ndarray, np.generic)):
         framework = hooks.framework()
         found = framework.read(value) if framework else None
         if found is not None:
             return found
-        value = _python_array(value, name, beside)
-    if isinstance(value, np.ma.MaskedArray):
+        array = _python_array(value, name, beside)
+    if isinstance(array, np.ma.MaskedArray):
         raise OperatorTypeError(
             f"input `{name}` is a masked array, whose mask would be lost. Pass `.filled(...)`.",
             here(),
         )
     try:
-        dtype = DType(value.dtype)
+        dtype = DType(array.dtype)
     except OperatorTypeError as error:
         raise OperatorTypeError(f"input `{name}`: {error}", here()) from None
-    return Input(np.asarray(value), dtype, value.shape, True)
+    if isinstance(value, np.ndarray):
+        copy = _copies.get(id(value))
+        if copy is None or not copy.still_stands_for(value, dtype):
+            copy = _copies[id(value)] = _Copy(value, dtype)
+        return copy
+    # NumPy gives numbers and lists new memory, but shares a buffer's.
+    is_new = isinstance(value, (int, float, list, tuple, np.generic))
+    own = np.asarray(array, dtype.dtype) if is_new else _copied(array, dtype)
+    return Input(own, dtype, own.shape, True)
 
 
 def _python_array(value: Any, name: str, beside: Sequence[Any]) -> Any:

@@ -7,22 +7,17 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
-import numpy as np
-
 from ovl_tf.errors import OperatorError, OperatorTypeError, OperatorValueError
-from ovl_tf.language import hooks, source
+from ovl_tf.language import source
 from ovl_tf.language.fingerprint import fingerprint
 from ovl_tf.language.frames import blame_caller, here
-from ovl_tf.language.handles import Application, Handle, Lazy, Output, applications_behind
+from ovl_tf.language.handles import Application, Handle, Lazy, Output
 from ovl_tf.language.inputs import Input, read_input
 from ovl_tf.language.pairing import Pairing
 from ovl_tf.language.parameters import Parameters
 from ovl_tf.language.recent import Recent
 from ovl_tf.language.settling import Family
 from ovl_tf.language.tracing import Subject, definition_of
-
-# Tensors at each end of a chain that are looked at again, in case a tape starts to watch one late.
-_UNWATCHED = 16
 
 _families: Recent[Hashable, Family] = Recent(1024)
 
@@ -99,9 +94,8 @@ class OperatorFunction:
             specialisation = family.specialise(subject, shapes, is_eager, is_repeatable)
         pairing = Pairing(self, constants, specialisation, shapes, is_eager)
         application = Application(specialisation, inputs, is_eager, pairing)
-        framework = hooks.framework()
-        if framework is not None and framework.is_recording():
-            _mark_tapes(application, framework)
+        if self.gradient is not None:
+            pairing.freeze(application.is_differentiable)
         return application
 
     def _mark(self, constants: dict[str, Any]) -> Hashable | None:
@@ -116,21 +110,6 @@ class OperatorFunction:
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
-
-
-def _mark_tapes(application: Application, framework: hooks.Framework) -> None:
-    """Notes the tapes that watch what it comes from, without walking a chain again at each link."""
-    upstream = applications_behind(application.inputs, lambda other: other.unwatched is not None)
-    tensors = {
-        id(item.value): item
-        for other in (*upstream, application)
-        for item in (other.inputs if other.unwatched is None else other.unwatched)
-        if isinstance(item, Input) and not isinstance(item.value, np.ndarray)
-    }
-    items = list(tensors.values())
-    application.tapes = framework.mark_tapes(items)
-    del items[_UNWATCHED:-_UNWATCHED]
-    application.unwatched = items if application.tapes is None else ()
 
 
 @overload

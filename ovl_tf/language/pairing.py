@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import numpy as np
 
 from ovl_tf.errors import Location, OperatorTypeError
-from ovl_tf.ir.graph import Argument, Graph, Literal, Paired, Source
+from ovl_tf.ir.graph import ORDERS, Argument, Graph, Literal, Paired, Source
+from ovl_tf.ir.types import DType
 from ovl_tf.language import hooks
 from ovl_tf.language.fingerprint import fingerprint
 from ovl_tf.language.gradient_sizes import with_sizes_checked
@@ -21,6 +24,9 @@ from ovl_tf.language.shapes import TensorType
 from ovl_tf.language.tracing import NoOutputsError, definition_of
 
 _graphs: Recent[Hashable, Paired] = Recent(1024)
+_is_tracing = ContextVar("is_tracing_a_gradient", default=False)
+
+_IMMUTABLE = (int, float, complex, str, bytes, type(None), DType, np.generic, np.dtype, enum.Enum)
 
 
 class _Operator(Protocol):
@@ -38,7 +44,7 @@ class Placeholder(Input, Lazy):
 
 
 class Pairing:
-    """Gives the gradient of one application. It is traced when first asked for, and then fixed."""
+    """Gives the gradient of one application. It is traced when first needed, and then fixed."""
 
     __slots__ = ("_is_eager", "_operator", "_paired", "_shapes", "_specialisation", "constants")
 
@@ -56,6 +62,18 @@ class Pairing:
         self._shapes = shapes
         self._is_eager = is_eager
         self._paired: Paired | None = None
+
+    def freeze(self, is_needed: bool) -> None:
+        """Keeps what changes after the operator is applied out of its gradient."""
+        for name, value in self.constants.items():
+            if not isinstance(value, _IMMUTABLE):
+                try:
+                    self.constants[name] = _copied(value)
+                except (_NotData, RecursionError):
+                    is_needed = True
+        # A gradient may apply operators for ever, so only the outermost asks for the higher orders.
+        if is_needed and not _is_tracing.get() and (paired := self()) is not None:
+            paired.digest_to(ORDERS)
 
     def __call__(self) -> Paired | None:
         function = self._operator.gradient
@@ -84,11 +102,14 @@ class Pairing:
         inputs = given[: len(self._shapes)]
         parameters = getattr(function, "parameters", None)
         constants = (parameters or Parameters(function, True)).constants_among(self.constants)
+        outer = _is_tracing.set(True)
         try:
             with hooks.plain_python():
                 returned = function(*given, **constants)
         except NoOutputsError as nothing:
             returned = [None] * nothing.count
+        finally:
+            _is_tracing.reset(outer)
         items = list(returned) if isinstance(returned, (Handle, list, tuple)) else [returned]
         location = definition_of(getattr(function, "function", function))
         graph = to_graph(self._checked(location, inputs, items), graph_source)[0]
@@ -116,6 +137,23 @@ class Pairing:
                     f"{wanted.tensor_type}. Declare it with `ovl.output_like({buffer.name})`"
                 )
         return [None if item is None else item._only_output() for item in items]
+
+
+class _NotData(Exception):
+    """An object may be told by its identity, or hold anything, so it is not copied."""
+
+
+def _copied(value: Any) -> Any:
+    kind = type(value)
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if kind in (tuple, list, set, frozenset, bytearray):
+        return kind(map(_copied, value))
+    if kind is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    raise _NotData
 
 
 def _is_compatible(one: TensorType, other: TensorType) -> bool:

@@ -49,7 +49,8 @@ def explain(outs: Any, opt_level: int = 3) -> Explanation:
     Nothing is compiled or run.
     """
     check_opt_level(opt_level)
-    graph, notes = fuse(to_graph(outputs_of(outs), Arguments())[0], opt_level)
+    graph, applications = to_graph(outputs_of(outs), Arguments())
+    graph, notes = fuse(graph, opt_level, any(each.is_differentiable for each in applications))
     steps = zip(graph.steps, notes, strict=True)
     kernels = tuple(_report(step.program, about, opt_level) for step, about in steps)
     explanation = Explanation("\n".join(map(str, kernels)))

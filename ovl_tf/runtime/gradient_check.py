@@ -92,7 +92,9 @@ def check_gradient(f: Callable[..., Any], /, *arrays: Any, **constants: Any) -> 
 
 
 def _graph(f: Callable[..., Any], inputs: Sequence[Array], constants: dict[str, Any]) -> Graph:
-    numbers = {id(array): number for number, array in enumerate(inputs)}
+    # While these are held, operators that are applied to the same arrays get the same copies.
+    copies = [read_input(array, f"{number}", ()) for number, array in enumerate(inputs)]
+    numbers = {id(copy.value): number for number, copy in enumerate(copies)}
 
     def source(item: Input) -> Source:
         if id(item.value) in numbers:

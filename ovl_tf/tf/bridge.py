@@ -1,25 +1,18 @@
-"""Takes TensorFlow's tensors and variables as operators' inputs, and follows their tapes."""
+"""Takes TensorFlow's tensors and variables as operators' inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from ovl_tf.errors import GradientError, OperatorTypeError, OperatorValueError
+from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.types import ALL_DTYPES, DType
 from ovl_tf.language.frames import here
-from ovl_tf.language.handles import Application
 from ovl_tf.language.inputs import Input
 from ovl_tf.tf import private
 
 _DTYPES = {tf.as_dtype(dtype.dtype).as_datatype_enum: dtype for dtype in ALL_DTYPES}
-
-
-class _Tapes(NamedTuple):
-    marker: Any
-    number: int
 
 
 def read(value: Any) -> Input | None:
@@ -67,47 +60,14 @@ def _unsupported(tensor: Any) -> DType:
     raise OperatorTypeError(f"an input is {tensor.dtype.name}; the dtypes are {names}.", here())
 
 
-def mark_tapes(inputs: Sequence[Input]) -> object | None:
-    tensors = [item.value for item in inputs if item.dtype.is_float and tf.is_tensor(item.value)]
-    tapes = _Tapes(*private.mark_tapes(tensors))
-    return tapes if tapes.number else None
-
-
-def check_tapes(application: Application) -> None:
-    tapes = application.tapes
-    if isinstance(tapes, _Tapes) and private.mark_tapes([tapes.marker])[1] < tapes.number:
-        raise GradientError(
-            f"operator '{application.program.name}' was applied under a GradientTape or "
-            "ForwardAccumulator that is no longer recording, so its gradient would be lost. Call "
-            "`ovl.as_tensorflow` inside the `with` block.",
+def tensor_of(value: Any) -> Any:
+    """The tensor for an input's value."""
+    if type(value) is private.EagerTensor or tf.is_tensor(value):
+        return value
+    if isinstance(value, tf.TensorSpec):
+        raise OperatorTypeError(
+            "a tf.TensorSpec has no data. A handle made from one can be exported or explained; "
+            "to run the operator, apply it to tensors.",
             here(),
         )
-
-
-def tensor_of(item: Input) -> Any:
-    """The input for an op that runs now."""
-    value = item.value
-    if type(value) is not private.EagerTensor and not tf.is_tensor(value):
-        if isinstance(value, tf.TensorSpec):
-            raise OperatorTypeError(
-                "a tf.TensorSpec has no data. A handle made from one can be exported or explained; "
-                "to run the operator, apply it to tensors.",
-                here(),
-            )
-        return tf.convert_to_tensor(value.astype(item.dtype.dtype, copy=False))
-    if item.variable is None or not item.dtype.is_float:
-        return value
-    if item.is_eager and tf.inside_function():
-        # The function would hold only a constant, and so have no gradient for the variable.
-        return tf.grad_pass_through(lambda _: tf.identity(value))(item.variable.read_value())
-    if not private.is_recording():
-        return value
-    # A tape opened since the variable was read has not seen the read.
-    private.variable_accessed(item.variable)
-    handle = item.variable.handle
-    if private.mark_tapes([handle])[1] <= private.mark_tapes([value])[1]:
-        return value
-    with private.stop_recording():
-        copy = tf.identity(value)
-    private.record_identity(copy, handle)
-    return copy
+    return private.adopt(value)

@@ -45,7 +45,7 @@ def source_files(handles: Any) -> dict[str, str]:
     """The text of every exported file but the library, by its path in the folder."""
     graph, applications = to_graph(outputs_of(handles), Arguments())
     steps = tuple(map(_for_its_shapes, graph.steps, applications))
-    graph = fuse(replace(graph, steps=steps), _OPT_LEVEL).graph
+    graph = fuse(replace(graph, steps=steps), _OPT_LEVEL, exposed=True).graph
     if not graph.steps:
         raise OperatorValueError("there is nothing to export. Pass at least one handle.", here())
     ops = (ProgramOp(step.program, step.rule(), _OPT_LEVEL) for step in graph.steps)

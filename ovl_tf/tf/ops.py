@@ -29,8 +29,14 @@ def _registered(program: Program, rule: Rule | None, opt_level: int) -> registry
 
 def call_step(step: Step, inputs: Sequence[Any], opt_level: int) -> list[Any]:
     # An eager call that no tape sees is never differentiated, so its gradient is not traced.
-    is_plain = not private.is_recording() and private.is_eager()
-    op = _registered(step.program, None if is_plain else step.rule(), opt_level)
+    is_plain = private.has_no_tapes() and private.is_eager()
+    return call_program(step.program, None if is_plain else step.rule(), inputs, opt_level)
+
+
+def call_program(
+    program: Program, rule: Rule | None, inputs: Sequence[Any], opt_level: int
+) -> list[Any]:
+    op = _registered(program, rule, opt_level)
     return private.call_op(op.name, inputs, op.attributes, op.notes)
 
 

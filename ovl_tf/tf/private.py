@@ -3,31 +3,50 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework import op_def_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.eager import context, core, execute, record, tape
-from tensorflow.python.framework import op_def_library, ops
+from tensorflow.python.eager import context, core, execute, record
+from tensorflow.python.framework import op_def_library, ops, traceable_stack
 from tensorflow.python.saved_model import loader_impl
 
 OpDef = op_def_pb2.OpDef
 EagerTensor = ops.EagerTensor
+_Tensor = tf.Tensor
+_FLOAT32 = tf.float32.as_datatype_enum
 
-is_recording: Callable[[], bool] = lambda: not pywrap_tfe.TFE_Py_TapeSetIsEmpty()  # noqa: E731
-stop_recording: Callable[[], AbstractContextManager[object]] = record.stop_recording
-variable_accessed: Callable[[Any], None] = tape.variable_accessed
+has_no_tapes: Callable[[], bool] = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 eager_shape: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
 eager_type_number: Callable[[Any], int] = EagerTensor._datatype_enum
+
+
+def is_recording() -> bool:
+    return not has_no_tapes()
 
 
 def is_eager() -> bool:
     """`tf.executing_eagerly`, without its layers of calls."""
     return (context._context or context.context())._thread_local_data.is_eager  # type: ignore[no-any-return]
+
+
+def is_plain() -> bool:
+    """Whether a new op would run eagerly, with no device scope and no tape."""
+    state = (context._context or context.context())._thread_local_data
+    return state.is_eager and not state.device_name and has_no_tapes()
+
+
+def adopt(array: Any) -> Any:
+    """As `tf.constant`, which would copy it, for an array that will never change."""
+    current = context.context()
+    if not current.executing_eagerly():
+        return tf.constant(array)
+    current.ensure_initialized()
+    return EagerTensor(array, current.device_name)
 
 
 def autograph_disabled() -> AbstractContextManager[object]:
@@ -94,39 +113,147 @@ def parse_saved_model(directory: str) -> Any:
     return loader_impl.parse_saved_model(directory)
 
 
-def record_identity(output: Any, source: Any) -> None:
-    """Tells the tapes that watch `source` that `output` is a copy of it."""
-    record.record_operation("OvlIdentity", [output], [source], _pass_on, _pass_on)
-
-
-def _pass_on(*gradients: Any) -> list[Any]:
-    return list(gradients)
-
-
-def mark_tapes(tensors: Sequence[Any]) -> tuple[Any, int]:
-    """A new tensor that just the active tapes watching any of `tensors` watch, and their number.
+def count_tapes(values: Sequence[Any], marker: Any = None) -> int:
+    """The number of active tapes that watch any of the values. Just those come to watch `marker`.
 
     Tapes cannot be listed, but each one that records an operation keeps its backward function.
     A ForwardAccumulator counts as a tape: each calls the forward function.
     """
-    marker, count = _scalar(), len(tensors)
-    tangents: list[Any] = []
+    tensors, accumulators = [], 0
+    for value in () if has_no_tapes() else values:
+        if type(value) is EagerTensor or isinstance(value, _Tensor):
+            tensors.append(value)
+    if not tensors:
+        return 0
+    outputs, size = [] if marker is None else [marker], len(tensors)
 
-    def backward(_: Any) -> list[None]:
-        return [None] * count
+    def backward(*_: Any) -> list[None]:
+        return [None] * size
 
     def forward(*_: Any) -> list[Any]:
-        tangents.append(_scalar())
-        return tangents[-1:]
+        nonlocal accumulators
+        accumulators += 1
+        return [] if marker is None else [new_marker()]
 
     unshared = sys.getrefcount(backward)
-    record.record_operation("OvlMarker", [marker], list(tensors), backward, forward)
-    return marker, sys.getrefcount(backward) - unshared + len(tangents)
+    pywrap_tfe.TFE_Py_TapeSetRecordOperation("OvlMarker", outputs, tensors, backward, forward)
+    return sys.getrefcount(backward) - unshared + accumulators
 
 
-def _scalar() -> Any:
+def new_marker() -> Any:
     context.ensure_initialized()  # or TensorFlow aborts, if it has only traced so far
-    return EagerTensor(0.0, "", tf.float32.as_datatype_enum)
+    return EagerTensor(0.0, "", _FLOAT32)
+
+
+class _Quiet:
+    """A tensor's identity, with a dtype for which no tape records an operation."""
+
+    dtype = tf.int32
+
+    def __init__(self, tensor: Any) -> None:
+        self._id = tensor._id
+
+    def _shape_tuple(self) -> tuple[()]:
+        return ()
+
+
+def _unrecorded_copy(tensor: Any) -> Any:
+    if type(tensor) is EagerTensor and is_eager():
+        return tensor._copy_to_device(tensor.device)  # which shares its memory
+    with record.stop_recording():
+        return tf.identity(tensor)
+
+
+def copy_for_tapes(tensor: Any, marker: Any) -> Any:
+    """A copy that just the tapes watching `marker`, or none for None, trace back to `tensor`."""
+    copy = _unrecorded_copy(tensor)
+    if marker is not None:
+        inputs = [marker, _Quiet(tensor)]
+        record.record_operation("OvlCopy", [copy], inputs, lambda g: [None, g], lambda _, t: [t])
+    return copy
+
+
+def new_link(source: Any, kept: object) -> Any:
+    """A copy whose source `move_link` can replace. `kept` lives while a gradient can be taken."""
+    link = _unrecorded_copy(source)
+    record.record_operation("OvlLink", [link], [source], _passing_on(link, kept), lambda t: [t])
+    if type(link) is not EagerTensor:
+        link._ovl_tf_kept = kept
+    return link
+
+
+def move_link(link: Any, source: Any, kept: object) -> None:
+    """`source` has the old source's value, so tangents stay as they are."""
+    record.record_operation_backprop_only("OvlLink", [link], [source], _passing_on(link, kept))
+    if type(link) is not EagerTensor:
+        link.op._update_input(0, source)
+
+
+def _passing_on(*kept: object) -> Callable[[Any], list[Any]]:
+    # A tape forgets who uses a tensor that is recorded again, and would drop it once it was freed.
+    return lambda gradient, _=kept: [gradient]  # type: ignore[misc]
+
+
+class Scope(NamedTuple):
+    """What decides where a new op goes, and what it waits for."""
+
+    graph: Any  # None for an eager op
+    device: str = ""  # of an eager op; the rest are a graph's
+    devices: tuple[Any, ...] = ()
+    colocations: tuple[Any, ...] = ()
+    dependencies: tuple[Any, ...] = ()
+    control_flow: Any = None
+
+
+EAGER = Scope(None)
+
+
+def current_scope() -> Scope:
+    state = (context._context or context.context())._thread_local_data
+    if not state.is_eager:
+        return _scope_in(ops.get_default_graph())
+    device = state.device_name
+    return Scope(None, device) if device else EAGER
+
+
+def _scope_in(graph: Any) -> Scope:
+    devices, colocations = graph._device_function_stack._stack, graph._colocation_stack._stack
+    waits = tuple(graph._control_dependencies_stack)
+    return Scope(graph, "", tuple(devices), tuple(colocations), waits, graph._control_flow_context)
+
+
+def _restore(scope: Scope) -> None:
+    graph = scope.graph
+    graph._device_function_stack = traceable_stack.TraceableStack(list(scope.devices))
+    graph._colocation_stack = traceable_stack.TraceableStack(list(scope.colocations))
+    graph._control_dependencies_stack = list(scope.dependencies)
+    graph._control_flow_context = scope.control_flow
+
+
+def is_within_reach(scope: Scope, current: Scope) -> bool:
+    """Whether ops can still be added to a scope, and their tensors be used in the current one."""
+    if scope.graph is None:
+        return current.graph is None or ops.executing_eagerly_outside_functions()
+    graph = current.graph
+    while graph is not None and graph is not scope.graph:
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    """Unlike `tf.init_scope`, it leaves the tapes recording."""
+    if scope.graph is None:
+        with context.eager_mode(), context.device(None), context.device(scope.device or None):
+            yield
+        return
+    with nullcontext() if scope.graph is ops.get_default_graph() else scope.graph.as_default():
+        before = _scope_in(scope.graph)
+        _restore(scope)
+        try:
+            yield
+        finally:
+            _restore(before)
 
 
 def device_scope() -> str:

@@ -7,7 +7,6 @@ from programs import outputs
 
 import ovl_tf as ovl
 from ovl_tf import stdops
-from ovl_tf.language import operators
 
 
 def gradients(function, *xs):
@@ -155,34 +154,3 @@ def test_fused_graph_with_a_paired_member(opt_level):
 
     x = doubles(3, 20)
     np.testing.assert_allclose(gradients(ours, x), gradients(reference, x), 1e-12, 1e-14)
-
-
-def test_handle_made_eagerly_from_a_variable_and_converted_in_a_function():
-    variable = tf.Variable(np.float64(2))
-    handle = stdops.power(variable, 3)
-    variable.assign(np.inf)
-    with tf.GradientTape() as tape:
-        cube = tf.function(lambda: ovl.as_tensorflow(handle))()
-    inside = tf.function(lambda: tf.gradients(ovl.as_tensorflow(handle), variable))()
-    assert (cube, tape.gradient(cube, variable), *inside) == (8, 12, 12)
-
-
-@pytest.mark.parametrize("watched", [0, -1])
-def test_a_chain_under_a_tape_is_not_walked_again_but_a_late_watch_counts(monkeypatch, watched):
-    walked, walk = [], operators.applications_behind
-
-    def counted(*arguments):
-        found = walk(*arguments)
-        walked.extend(found)
-        return found
-
-    monkeypatch.setattr(operators, "applications_behind", counted)
-    handle, *terms = tensors = [tf.constant(float(k)) for k in range(101)]
-    with tf.GradientTape() as tape:
-        for term in terms:
-            handle = stdops.add(handle, term)
-        tape.watch(tensors[watched])
-        handle = stdops.neg(handle)
-    assert len(walked) == 100
-    with pytest.raises(RuntimeError, match="gradient would be lost"):
-        ovl.as_tensorflow(handle)

@@ -170,7 +170,7 @@ def test_converting_after_a_forward_accumulator_closed_raises():
     x = tf.constant([1.0, 2.0])
     with tf.autodiff.ForwardAccumulator(x, tf.ones(2)) as accumulator:
         handle = ovl.stdops.neg(x)
-        y = ovl.as_tensorflow(handle)
+        y = ovl.as_tensorflow(ovl.stdops.neg(x))
     assert accumulator.jvp(y).numpy().tolist() == [-1, -1]
     with pytest.raises(ovl.OperatorError, match="no longer recording"):
         ovl.as_tensorflow(handle)

@@ -145,13 +145,14 @@ def test_converting_after_a_watching_tape_closed_raises(persistent):
 
 
 @pytest.mark.parametrize("make", [tf.Variable, keras.Variable])
-def test_op_is_recorded_on_each_tape_active_at_conversion(make):
+def test_op_is_recorded_on_the_tapes_active_when_it_is_applied(make):
     variable = make(X)
-    handle = scale(variable)
-    for _ in range(2):
-        with tf.GradientTape() as tape:
+    with tf.GradientTape() as outer:
+        handle = scale(variable)
+        with tf.GradientTape() as inner:
             y = ovl.as_tensorflow(handle)
-        assert tape.gradient(y, [variable])[0].numpy().tolist() == [20] * 3
+    assert outer.gradient(y, [variable])[0].numpy().tolist() == [20] * 3
+    assert inner.gradient(y, [variable]) == [None]
 
 
 def test_gradient_reaches_tensors_in_a_list_and_through_tensorflow_functions():

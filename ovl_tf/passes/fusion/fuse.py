@@ -27,7 +27,8 @@ class _Group:
     refusals: dict[_Group, str]  # by producer
 
 
-def fuse(graph: Graph, opt_level: int) -> Fused:
+def fuse(graph: Graph, opt_level: int, exposed: bool = False) -> Fused:
+    """If the results are `exposed` to a framework's gradients, what reads one reads its tensor."""
     if opt_level < 3 or len(graph.steps) < 2:
         note = "not fused with what it reads: opt_level is below 3"
         chained = (any(isinstance(s, Result) for s in step.inputs) for step in graph.steps)
@@ -39,7 +40,7 @@ def fuse(graph: Graph, opt_level: int) -> Fused:
         return literals.setdefault(source, len(literals)) if isinstance(source, Literal) else source
 
     wiring = tuple((step.program, tuple(map(label, step.inputs))) for step in graph.steps)
-    groups = _plan(wiring, frozenset(s for s in graph.outputs if isinstance(s, Result)))
+    groups = _plan(wiring, frozenset(s for s in graph.outputs if isinstance(s, Result)), exposed)
     old: dict[Hashable, Source] = {number: source for source, number in literals.items()}
     new: dict[Hashable, Source] = dict(old)
     steps = []
@@ -82,16 +83,19 @@ _Wiring = tuple[tuple[Program, tuple[Hashable, ...]], ...]
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(wiring: _Wiring, results: frozenset[Result]) -> list[_Group]:
-    return _Planner(wiring, results).groups()
+def _plan(wiring: _Wiring, results: frozenset[Result], exposed: bool) -> list[_Group]:
+    return _Planner(wiring, results, exposed).groups()
 
 
 class _Planner:
     """Works back from the results, drawing producers into their consumers."""
 
-    def __init__(self, wiring: _Wiring, results: frozenset[Result]) -> None:
+    def __init__(self, wiring: _Wiring, results: frozenset[Result], exposed: bool) -> None:
         self._names = [program.name for program, _ in wiring]
         self._results = results
+        self._exposed = {
+            r for r in results if exposed and wiring[r.step][0].outputs[r.output].dtype.is_float
+        }
         self._makers: dict[Hashable, _Group] = {}
         self._readers: dict[Hashable, set[_Group]] = {}
         self._live: dict[_Group, None] = {}
@@ -182,6 +186,9 @@ class _Planner:
         if len(members) > _MAX_MEMBERS:
             raise Apart(TOO_LARGE)
         inside = set(groups)
+        read = (label for group in groups for label in group.piece.inputs if label in self._exposed)
+        if any(self._makers[label] in inside for label in read):
+            raise Apart("a gradient may be taken with respect to the first one's result")
         needed = {
             label
             for group in groups
