@@ -16,7 +16,9 @@ from ovl_tf.language.operators import keep_from_autograph
 def _framework() -> Any:
     from ovl_tf.tf.convert import TensorFlow
 
-    return TensorFlow()
+    loaded = TensorFlow()
+    hooks.framework = lambda: loaded  # every application asks, so it stops looking
+    return loaded
 
 
 # Nobody can hold a TensorFlow tensor before importing it.

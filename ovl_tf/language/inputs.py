@@ -17,8 +17,9 @@ from ovl_tf.language.scalars import Arithmetic
 
 StaticShape = tuple[int | None, ...]
 
+_NUMPY = np.ndarray, np.generic
 _ALIGNMENT = 64  # frameworks copy an array that is less aligned
-_SMALL = 4096  # bytes: copying these again is quicker than aligning them
+_SMALL = 4096  # bytes, below which copying is quicker than avoiding it
 
 
 class Input:
@@ -48,8 +49,11 @@ class _Copy(Input):
     def still_stands_for(self, array: NDArray[Any], dtype: DType) -> bool:
         if self.source() is not array or (self.dtype, self.sizes) != (dtype, array.shape):
             return False
-        bits = f"u{array.itemsize}"  # 0.0 is not -0.0, and a NaN is itself
-        return np.array_equal(np.asarray(array, dtype.dtype).view(bits), self.value.view(bits))
+        # By their bits: 0.0 is not -0.0, and a NaN is itself.
+        now, bits = np.asarray(array, dtype.dtype), f"u{array.itemsize}"
+        if array.nbytes < _SMALL:
+            return bool(now.tobytes() == self.value.tobytes())
+        return np.array_equal(now.view(bits), self.value.view(bits))
 
 
 _copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
@@ -70,7 +74,7 @@ def _copied(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
 def read_input(value: Any, name: str, beside: Sequence[Any]) -> Input:
     """`beside` are all the operator's arguments: Python floats take the float type they share."""
     array = value
-    if not isinstance(value, (np.ndarray, np.generic)):
+    if not isinstance(value, _NUMPY):
         framework = hooks.framework()
         found = framework.read(value) if framework else None
         if found is not None:

@@ -31,36 +31,31 @@ from ovl_tf.tf.sites import site
 
 def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
     check_opt_level(opt_level)
-    if isinstance(outs, Handle) and (made := _run_directly(outs._application, opt_level)):
-        results = outs._application.results
-        return (
-            made[0]
-            if results == (0,)
-            else unwrap([None if k is None else made[k] for k in results])
-        )
-    return unwrap(_Conversion(opt_level).tensors(outputs_of(outs)))
+    if not isinstance(outs, Handle) or not _ran_directly(outs._application, opt_level):
+        return unwrap(_Conversion(opt_level).tensors(outputs_of(outs)))
+    made, results = outs._application.tensors, outs._application.results
+    return made[0] if results == (0,) else unwrap([None if k is None else made[k] for k in results])
 
 
-def _run_directly(application: Application, opt_level: int) -> list[Any] | None:
+def _ran_directly(application: Application, opt_level: int) -> bool:
     """One operator on plain tensors, run where it was applied, is the case that has to be quick."""
     if application.tensors is not None or application.readers is not None:
-        return None
-    inputs = []
+        return False
+    inputs, are_tensors = [], True
     for item in application.inputs:
         if not isinstance(item, Input):
-            return None
+            return False
         inputs.append(item.value)
+        are_tensors &= type(item.value) is private.EagerTensor
     if application.site is None and private.is_plain():
         rule = None
-    elif sites.is_still_there(application, inputs):
-        rule = application.paired() if application.is_differentiable else None
+    elif sites.is_still_at(place := site(application), inputs):
+        rule = application.paired() if place.is_differentiable else None
     else:
-        return None
-    for number, value in enumerate(inputs):
-        if type(value) is not private.EagerTensor:
-            inputs[number] = bridge.tensor_of(value)
-    made = application.tensors = ops.call_program(application.program, rule, inputs, opt_level)
-    return made
+        return False
+    inputs = inputs if are_tensors else list(map(bridge.tensor_of, inputs))
+    application.tensors = ops.call_program(application.program, rule, inputs, opt_level)
+    return True
 
 
 class _Chain(NamedTuple):
@@ -147,14 +142,14 @@ class _Conversion:
     def _reconnect(self, outputs: Sequence[Output]) -> None:
         """Results that were fused through these outputs must now come from their tensors."""
         for results in readers.take_results_after(outputs):
-            scope, marker, _ = site(results[0].application)
-            if scope.graph is not None or self._active_tapes(marker):
+            place = site(results[0].application)
+            if place.scope.graph is not None or self._active_tapes(place.marker):
                 self._compute(results)
 
     def _run(self, chain: _Chain) -> None:
         for output in chain.outputs:
-            _, marker, tapes = site(output.application)
-            if tapes and self._active_tapes(marker) < tapes and self._is_new(output):
+            place = site(output.application)
+            if self._active_tapes(place.marker) < place.tapes and self._is_new(output):
                 raise sites.lost_gradient(output.application)
         scope = self._scope(chain.outputs[0].application)
         if scope == self._here:

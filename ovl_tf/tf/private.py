@@ -72,7 +72,7 @@ def call_op(
             raise core._status_to_exception(error) from None
         except core._FallbackException:
             return _execute_slowly(op_type, inputs, tuple(flat))
-        return list(result) if isinstance(result, (list, tuple)) else [result]
+        return [result] if type(result) is EagerTensor else list(result)
     named = {f"input{number}": tensor for number, tensor in enumerate(inputs)}
     named["messages"] = None  # the default
     _, _, op, outputs = op_def_library._apply_op_helper(op_type, **{**named, **attributes})
@@ -119,13 +119,15 @@ def count_tapes(values: Sequence[Any], marker: Any = None) -> int:
     Tapes cannot be listed, but each one that records an operation keeps its backward function.
     A ForwardAccumulator counts as a tape: each calls the forward function.
     """
-    tensors, accumulators = [], 0
-    for value in () if has_no_tapes() else values:
+    tensors = []
+    for value in values:
         if type(value) is EagerTensor or isinstance(value, _Tensor):
             tensors.append(value)
-    if not tensors:
-        return 0
-    outputs, size = [] if marker is None else [marker], len(tensors)
+    # This answers 2 for several tapes, and for a persistent one.
+    few: int = pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes(tensors)
+    if few == 0 or (few == 1 and marker is None):
+        return few
+    outputs, size, accumulators = [] if marker is None else [marker], len(tensors), 0
 
     def backward(*_: Any) -> list[None]:
         return [None] * size
@@ -141,7 +143,8 @@ def count_tapes(values: Sequence[Any], marker: Any = None) -> int:
 
 
 def new_marker() -> Any:
-    context.ensure_initialized()  # or TensorFlow aborts, if it has only traced so far
+    # Without this TensorFlow aborts, if it has only traced so far.
+    (context._context or context.context()).ensure_initialized()
     return EagerTensor(0.0, "", _FLOAT32)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ovl_tf.errors import GradientError
 from ovl_tf.language.frames import here
@@ -17,14 +17,14 @@ from ovl_tf.language.inputs import Input
 from ovl_tf.tf import private
 
 
-class Site(NamedTuple):
-    scope: private.Scope
-    marker: Any = None
-    tapes: int = 0
+class Site:
+    __slots__ = ("is_differentiable", "marker", "scope", "tapes")
 
-    @property
-    def is_differentiable(self) -> bool:
-        return self.tapes > 0 or self.scope.graph is not None
+    def __init__(self, scope: private.Scope, marker: Any = None, tapes: int = 0) -> None:
+        self.scope = scope
+        self.marker = marker
+        self.tapes = tapes  # their number
+        self.is_differentiable = tapes > 0 or scope.graph is not None
 
 
 _PLAIN = Site(private.EAGER)
@@ -42,7 +42,7 @@ def site_of(inputs: Sequence[Input | Output]) -> Site | None:
             elif site(item.application).tapes:
                 before = site(item.application)
                 values.append(before.marker)
-        if _goes_on(before, scope, values):
+        if before.tapes and _goes_on(before, scope, values):
             return before
         marker = private.new_marker()
         if tapes := private.count_tapes(values, marker):
@@ -52,9 +52,7 @@ def site_of(inputs: Sequence[Input | Output]) -> Site | None:
 
 def _goes_on(before: Site, scope: private.Scope, values: Sequence[Any]) -> bool:
     """Most chains have one site from end to end, which leaves nothing to compare later."""
-    if not before.tapes or before.scope != scope:
-        return False
-    if private.count_tapes([before.marker]) != before.tapes:
+    if before.scope != scope or private.count_tapes([before.marker]) != before.tapes:
         return False
     return len(values) == 1 or private.count_tapes(values) == before.tapes
 
@@ -76,15 +74,12 @@ def release(output: Output) -> None:
         output.application.tensors[output.number] = weakref.ref(tensor)
 
 
-def is_still_there(application: Application, values: Sequence[Any]) -> bool:
-    """Whether an op on these values, run now, would be one that ran where it was applied."""
-    scope, marker, tapes = site(application)
-    if scope != private.current_scope():
+def is_still_at(place: Site, values: Sequence[Any]) -> bool:
+    """Whether an op on these values, run now, would be one that ran there."""
+    if place.scope != private.current_scope() or private.count_tapes(values) != place.tapes:
         return False
     # A tape never stops watching a tensor, so those that watch the marker watch the values too.
-    if private.count_tapes(values) != tapes:
-        return False
-    return not tapes or private.count_tapes([marker]) == tapes
+    return not place.tapes or private.count_tapes([place.marker]) == place.tapes
 
 
 def lost_gradient(application: Application) -> GradientError:
