@@ -25,7 +25,7 @@ from ovl_tf.language.handles import (
 from ovl_tf.language.inputs import Input
 from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.pipeline import check_opt_level
-from ovl_tf.tf import bridge, ops, private, readers, sites
+from ovl_tf.tf import bridge, ops, private, readers, seeds, sites
 from ovl_tf.tf.sites import site
 
 
@@ -168,10 +168,12 @@ class _Conversion:
         graph, arguments = self._graph(chain)
         graph = fuse(graph, self._opt_level, is_exposed).graph
         results = dict(zip(graph.outputs, chain.outputs, strict=True))
-        numbers = itertools.count()
+        numbers, unfused = itertools.count(), {each.program for each in chain.values}
 
         def call(step: Step, inputs: list[Any]) -> list[Any]:
             made, number = ops.call_step(step, inputs, self._opt_level), next(numbers)
+            if is_exposed and len(made) > 1 and step.program not in unfused:
+                made = [seeds.tagged(y) if y.dtype.is_floating else y for y in made]
             for k, tensor in enumerate(made):
                 if (output := results.get(Result(number, k))) is not None:
                     made[k] = self._keep(output, tensor, needs_link=bool(hidden))

@@ -15,6 +15,7 @@ from ovl_tf.ir.ops import ProgramOp
 from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.gradient.chain import Flags, gradient_of, needs_every_seed
 from ovl_tf.tf import private, registry
+from ovl_tf.tf.seeds import seeds_of
 
 
 def implementation(op: ProgramOp) -> registry.Implementation:
@@ -57,7 +58,7 @@ def _gradient(
 ) -> list[Any]:
     skipped = getattr(op, "skip_input_indices", None) or ()
     wanted = tuple(number not in skipped for number in range(len(program.inputs)))
-    seeds = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+    seeds = seeds_of(op, gradients)
     if needs_every_seed(rule):
         seeds = [tf.zeros_like(op.outputs[k]) if g is None else g for k, g in enumerate(seeds)]
     graph = gradient_graph(program, rule, opt_level, wanted, tuple(g is not None for g in seeds))

@@ -176,6 +176,13 @@ def copy_for_tapes(tensor: Any, marker: Any) -> Any:
     return copy
 
 
+def copy_with_gradient(tensor: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy whose gradient a tape passes through `change`. Tangents pass as they are."""
+    copy = _unrecorded_copy(tensor)
+    record.record_operation("OvlCopy", [copy], [tensor], lambda g: [change(g)], lambda t: [t])
+    return copy
+
+
 def new_link(source: Any, kept: object) -> Any:
     """A copy whose source `move_link` can replace. `kept` lives while a gradient can be taken."""
     link = _unrecorded_copy(source)

@@ -25,8 +25,10 @@ def square(x):
     return y
 
 
-OURS = SimpleNamespace(square=square, mul=stdops.mul, convert=ovl.as_tensorflow)
-STOCK = SimpleNamespace(square=tf.square, mul=tf.multiply, convert=lambda tensors: tensors)
+OURS = SimpleNamespace(square=square, mul=stdops.mul, sqrt=stdops.sqrt, convert=ovl.as_tensorflow)
+STOCK = SimpleNamespace(
+    square=tf.square, mul=tf.multiply, sqrt=tf.sqrt, convert=lambda tensors: tensors
+)
 SCENARIOS = []
 
 
@@ -176,6 +178,26 @@ def a_result_is_watched_after_it_is_converted(o, x, v):
         late = a * 5
         results = o.convert([early, late])
     return [tape.gradient(y, o.convert(a)) for y in results]
+
+
+@scenario
+def a_sibling_that_is_not_differentiated_has_an_infinite_slope(o, x, v):
+    with watching(x) as outer, tf.autodiff.ForwardAccumulator(x, tf.constant(1.0)) as forward:
+        with watching(x) as tape:
+            shared = o.square(x)
+            a, b = o.convert([o.square(shared), o.sqrt(o.mul(shared, v - 2))])
+        first = tape.gradient(a, [x, v], unconnected_gradients="zero")
+    graph = [] if tf.executing_eagerly() else tf.gradients(a, [x, v], unconnected_gradients="zero")
+    return b, first, outer.gradient(first[0], x), forward.jvp(first[0]), graph
+
+
+@scenario
+def a_jacobian_through_siblings(o, x, v):
+    with watching(x) as tape:
+        shared = o.square(x)
+        a, b = o.convert([o.square(shared), o.mul(shared, v)])
+        both = tf.stack([a, b])
+    return tf.unstack(tape.jacobian(both, x)), tape.jacobian(b, v)
 
 
 @scenario
@@ -334,6 +356,19 @@ def test_tf_gradients_ignores_tapes():
         return tape.gradient(y, x), tf.gradients(y, [x, o.convert(a)])
 
     assert outcome(gradients, OURS, in_a_function) == outcome(gradients, STOCK, in_a_function)
+
+
+def test_zeros_that_the_user_gives_tf_gradients_can_be_differentiated():
+    def tangent(o, x):
+        shared = o.square(x)
+        a, _ = o.convert([o.square(shared), o.mul(shared, x)])
+        seed = tf.raw_ops.ZerosLike(x=a)
+        return tf.gradients(tf.gradients(a, x, seed), seed)
+
+    found, expected = (
+        outcome(lambda o, x, v: tangent(o, x), o, in_a_function) for o in (OURS, STOCK)
+    )
+    assert found == expected
 
 
 def test_a_handle_made_eagerly_is_a_constant_in_a_function():
