@@ -6,6 +6,7 @@
 #include "ovl/launch.h"
 #include "ovl/simd.h"
 #include "ovl/size.h"
+#include "ovl/tally.h"
 #include "ovl/worker.h"
 
 #define OVL_EXPORT __attribute__((visibility("default")))

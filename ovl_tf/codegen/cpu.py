@@ -10,6 +10,7 @@ from ovl_tf.ir.nodes import Buffer, Loop, operand_dim
 from ovl_tf.passes.cpu_interior import Interior
 from ovl_tf.passes.cpu_plan import Plan
 from ovl_tf.passes.pipeline import Lowered
+from ovl_tf.passes.sum_lengths import margin
 from ovl_tf.passes.vectorize import Region
 from ovl_tf.passes.work import work_per_worker
 
@@ -38,8 +39,9 @@ class CpuKernel:
         source.report_as(plan.originals)
         sizes = plan.interior[0].sizes if plan.interior else ()
         self._interface = Interface(
-            plan.kernel, lowered.program, source.spelling, sizes, plan.unfilled
+            plan.kernel, lowered.program, source.spelling, sizes, plan.unfilled, lowered.scattered
         )
+        self._lengths = lowered.scattered
         self._contended = [b for b in self._interface.summed if b not in lowered.uncontended]
         self._name = source.spelling.fresh(f"{plan.kernel.name}_kernel")
 
@@ -129,11 +131,12 @@ class CpuKernel:
             ]
             writer.line(writer.call("ovl::Split split", arguments) + ";")
             pointers = {buffer: spelling.name(buffer) for buffer in interface.buffers}
-            sums = self._print_sums(pointers)
+            sums, tallies = self._print_sums(pointers), self._print_tallies()
             arguments = [
                 *pointers.values(),
                 *(f"ovl::Size({checked(dims.of(atom))}).value()" for atom in interface.sizes),
                 *(f"ovl::nonnegative({{{', '.join(map(checked, f))}}})" for f in interface.flags),
+                *(f"{name}.of(task)" for name in tallies.values()),
                 "task",
             ]
             with writer.block("const auto run_task = [&](ovl::Task& task)", ";"):
@@ -141,6 +144,21 @@ class CpuKernel:
             writer.line("if (!split.run(run_task)) return false;")
             for name in sums:
                 writer.line(f"{name}.merge();")
+            for buffer, name in tallies.items():
+                writer.line(f"{name}.add_to({spelling.name(buffer)});")
+
+    def _print_tallies(self) -> dict[Buffer, str]:
+        names, checked = {}, self._spelling.checked
+        for buffer in self._interface.tallies:
+            names[buffer] = self._spelling.fresh(f"{buffer.name}_tallies")
+            arguments = [
+                "split",
+                checked(buffer.shape[0]),
+                "true" if buffer in self._contended else "false",
+                f"ovl::nonnegative({{{checked(margin(self._lengths[buffer]))}}})",
+            ]
+            self._writer.line(self._writer.call(f"ovl::Tallies {names[buffer]}", arguments) + ";")
+        return names
 
     def _print_sums(self, pointers: dict[Buffer, str]) -> list[str]:
         """Tasks add into copies of their own, so sums need no atomics and repeat exactly."""

@@ -14,6 +14,7 @@ from ovl_tf.ir.faults import Site
 from ovl_tf.ir.nodes import Program
 from ovl_tf.passes.gpu_plan import GpuPlan, plan_gpu_kernel
 from ovl_tf.passes.pipeline import lower
+from ovl_tf.passes.versions import versions_of
 
 INCLUDES = '#include "ovl/cuda/launch.h"\n'
 
@@ -33,7 +34,7 @@ class CudaUnit:
     kernels: str  # CUDA, to follow DEVICE_HEADERS
     definitions: str  # end with `const OvlOp* GetOp()`, and belong in a namespace of their own
     sites: Sequence[Site]  # the same as the CPU unit's
-    plans: Sequence[GpuPlan]
+    plans: Sequence[GpuPlan]  # for launches whose sums are short
 
     @property
     def source(self) -> str:
@@ -43,12 +44,14 @@ class CudaUnit:
 
 @functools.lru_cache(maxsize=256)
 def emit_cuda_unit(program: Program, opt_level: int) -> CudaUnit:
-    lowered = lower(program, opt_level)
-    source = Source(lowered.program)
-    plans = [plan_gpu_kernel(kernel, opt_level) for kernel in lowered.program.kernels]
-    kernels = [CudaKernel(source, lowered, plan) for plan in plans]
-    for kernel in kernels:
-        kernel.print_functions()
+    versions = versions_of(lower(program, opt_level), tallies=False)
+    source = Source(*(version.program for version in versions))
+    plans = {v: [plan_gpu_kernel(k, opt_level) for k in v.program.kernels] for v in versions}
+    kernels = {v: [CudaKernel(source, v, plan) for plan in plans[v]] for v in versions}
+    for version in versions:
+        for kernel in kernels[version]:
+            kernel.print_functions()
     device_code, source.writer = source.writer.text(), Writer()
-    OpPrinter(source, lowered).print_unit("ovl::GpuLaunch", [k.print_launch for k in kernels])
-    return CudaUnit(device_code, source.writer.text(), source.sites, plans)
+    launches = {v: [kernel.print_launch for kernel in kernels[v]] for v in versions}
+    OpPrinter(source, program).print_unit("ovl::GpuLaunch", launches)
+    return CudaUnit(device_code, source.writer.text(), source.sites, plans[versions[0]])

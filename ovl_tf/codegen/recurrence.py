@@ -130,9 +130,8 @@ class _Printer:
             text = call([source.spelling.name(buffer) for buffer in program.outputs])
             self._writer.line(f"if (!ovl::recurrence::{text}) return false;")
 
-        OpPrinter(source, Lowered(program, program, [], set())).print_unit(
-            "ovl::Launch", [print_launch]
-        )
+        launches = {Lowered(program, program, [], set()): [print_launch]}
+        OpPrinter(source, program).print_unit("ovl::Launch", launches)
         includes = f'{INCLUDES}#include "ovl/recurrence/{direction}.h"\n'
         arrays = [literal.array for literal in self._literals]
         return RecurrenceUnit(

@@ -34,7 +34,7 @@ from ovl_tf.passes.affine import sizes_in
 class Source:
     """One unit's text so far, with its names and the ways in which it can fail."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *versions: Program) -> None:
         self.writer = Writer()
         self.spelling = Spelling(program)
         self.sites: list[Site] = [
@@ -42,10 +42,13 @@ class Source:
         ]
         self._numbers: dict[Check, int] = {}
         # Numbered before anything is printed, since the CPU and the GPU share an op's messages.
-        for check in (s for kernel in program.kernels for s in walk(kernel.body)):
-            if isinstance(check, Check):
-                self._numbers[check] = len(self.sites)
-                self.sites.append(faults.check_site(program.name, check))
+        for version in (program, *versions):
+            earlier = {site: number for number, site in enumerate(self.sites)}
+            for check in (s for kernel in version.kernels for s in walk(kernel.body)):
+                if isinstance(check, Check) and check not in self._numbers:
+                    site = faults.check_site(program.name, check)
+                    self._numbers[check] = earlier.get(site, len(self.sites))
+                    self.sites += [] if site in earlier else [site]
 
     def site(self, check: Check) -> int:
         return self._numbers[check]
@@ -65,6 +68,7 @@ class Interface:
         spelling: Spelling,
         also: Iterable[Dim] = (),
         unfilled: Container[Buffer] = (),
+        tallied: Container[Buffer] = (),
     ) -> None:
         statements = list(walk(kernel.body))
         accessed = {s.buffer for s in statements if isinstance(s, (Load, Store))}
@@ -74,6 +78,7 @@ class Interface:
         self.summed = [
             b for b in self.buffers if any(s.buffer is b for s in stores if s.accumulate)
         ]
+        self.tallies = {b: spelling.fresh(f"{b.name}_tally") for b in self.summed if b in tallied}
         self.overwritten = {store.buffer for store in stores if not store.accumulate}
         self.locals = [s.buffer for s in statements if isinstance(s, Allocate) and s.buffer.shape]
         self.unfilled = unfilled
@@ -95,6 +100,7 @@ class Interface:
             ),
             *(f"const int64_t {spelling.atom(atom)}" for atom in self.sizes),
             *(f"const bool {flag}" for flag in self.flags.values()),
+            *(f"const ovl::Tally {tally}" for tally in self.tallies.values()),
         ]
 
     def pointer(self, buffer: Buffer) -> str:
@@ -161,6 +167,10 @@ class ScalarPrinter:
         else:
             function = "accumulate" if store.accumulate else "store"
             self.line(f"ovl::{function}({self.address(store)}, {value});")
+            if tally := self.interface.tallies.get(store.buffer):
+                self.line(
+                    f"{tally}.note({self.name(store.buffer)}, {self.scalar(store.index[0])});"
+                )
 
     def allocate(self, allocate: Allocate) -> None:
         """The memory of a local tensor is set aside at the top of the function."""

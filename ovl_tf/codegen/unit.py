@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovl_tf.codegen.cpu import CpuKernel
@@ -15,6 +16,7 @@ from ovl_tf.ir.faults import Site
 from ovl_tf.ir.nodes import Buffer, Program
 from ovl_tf.passes.cpu_plan import Plan, plan_kernel
 from ovl_tf.passes.pipeline import Lowered, lower
+from ovl_tf.passes.versions import versions_of
 
 INCLUDES = '#include "ovl/kernel.h"\n'
 _ENTRY_POINT = 'extern "C" OVL_EXPORT const OvlOp* ovl_op() { return GetOp(); }\n'
@@ -24,7 +26,7 @@ _ENTRY_POINT = 'extern "C" OVL_EXPORT const OvlOp* ovl_op() { return GetOp(); }\
 class CpuUnit:
     definitions: str  # end with `const OvlOp* GetOp()`, and belong in a namespace of their own
     sites: Sequence[Site]
-    plans: Sequence[Plan]
+    plans: Sequence[Plan]  # for launches whose sums are short
 
     @property
     def source(self) -> str:
@@ -38,37 +40,46 @@ def library_source(includes: str, definitions: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def emit_cpu_unit(program: Program, opt_level: int) -> CpuUnit:
-    lowered = lower(program, opt_level)
-    source = Source(lowered.program)
-    plans = [plan_kernel(kernel, opt_level) for kernel in lowered.program.kernels]
-    kernels = [CpuKernel(source, lowered, plan) for plan in plans]
-    for kernel in kernels:
-        kernel.print_function()
-    OpPrinter(source, lowered).print_unit("ovl::Launch", [k.print_launch for k in kernels])
-    return CpuUnit(source.writer.text(), source.sites, plans)
+    versions = versions_of(lower(program, opt_level), tallies=True)
+    source = Source(*(version.program for version in versions))
+    plans = {v: [plan_kernel(kernel, opt_level) for kernel in v.program.kernels] for v in versions}
+    kernels = {v: [CpuKernel(source, v, plan) for plan in plans[v]] for v in versions}
+    for version in versions:
+        for kernel in kernels[version]:
+            kernel.print_function()
+    launches = {v: [kernel.print_launch for kernel in kernels[v]] for v in versions}
+    OpPrinter(source, program).print_unit("ovl::Launch", launches)
+    return CpuUnit(source.writer.text(), source.sites, plans[versions[0]])
 
 
 class OpPrinter:
     """The parts of a unit that do not depend on where its kernels run."""
 
-    def __init__(self, source: Source, lowered: Lowered) -> None:
+    def __init__(self, source: Source, traced: Program) -> None:
         self._writer, self._spelling = source.writer, source.spelling
-        self._lowered, self._traced = lowered, lowered.source
+        self._traced = traced
         solved = equalities.solve(self._traced.requirements)
         self._output_shapes = [
             tuple(dims.substitute(dim, solved) for dim in buffer.shape)
             for buffer in self._traced.outputs
         ]
 
-    def print_unit(self, launch_class: str, launches: Sequence[Callable[[], None]]) -> None:
-        """Each of `launches` prints the code that runs one kernel."""
+    def print_unit(
+        self, launch_class: str, launches: Mapping[Lowered, Sequence[Callable[[], None]]]
+    ) -> None:
+        """`launches` has, for each version, what prints the code that runs each of its kernels."""
         self._print_shape_function()
         run = "bool Run(const OvlHost* host, const OvlTensor* inputs, OvlFailure* failure)"
         with self._writer.block(run):
-            self._print_buffers(launch_class)
-            for print_launch in launches:
-                print_launch()
-            self._writer.line("return true;")
+            self._print_start(launch_class)
+            for version, own in launches.items():
+                margins = ", ".join(map(self._spelling.checked, version.margins))
+                head = f"if (ovl::nonnegative({{{margins}}}))"
+                with self._writer.block(head) if margins else contextlib.nullcontext():
+                    self._print_buffers(version)
+                    for print_launch in own:
+                        print_launch()
+                    self._writer.line("return true;")
         self._print_op()
 
     def _print_sizes(self, shape_of_input: str) -> None:
@@ -100,9 +111,9 @@ class OpPrinter:
             writer.line("return true;")
         writer.line()
 
-    def _print_buffers(self, launch_class: str) -> None:
-        """Checks the sizes, and makes every buffer that the kernels use."""
-        writer, name, program = self._writer, self._spelling.name, self._lowered.program
+    def _print_start(self, launch_class: str) -> None:
+        """Checks the sizes."""
+        writer, program = self._writer, self._traced
         shapes = ", ".join(f"inputs[{k}].shape" for k in range(len(program.inputs))) or "nullptr"
         rank = max(1, *map(len, self._output_shapes))
         rows = ", ".join(f"shapes[{k}]" for k in range(len(program.outputs)))
@@ -112,11 +123,15 @@ class OpPrinter:
         writer.line("if (!InferShapes(input_shapes, output_shapes, failure)) return false;")
         self._print_sizes("inputs[{}].shape")
         writer.line(f"{launch_class} launch(host, failure);")
+
+    def _print_buffers(self, lowered: Lowered) -> None:
+        """Makes every buffer that the kernels use."""
+        writer, name, program = self._writer, self._spelling.name, lowered.program
         for number, buffer in enumerate(program.inputs):
             pointer = f"static_cast<const {c_type(buffer.dtype)}*>(inputs[{number}].data)"
             writer.line(f"const auto {name(buffer)} = {pointer};")
-        if self._lowered.aliases:
-            self._print_aliases()
+        if lowered.aliases:
+            self._print_aliases(lowered)
         for number, buffer in enumerate(program.outputs):
             self._print_output(number, buffer)
         for buffer in program.scratch:
@@ -124,7 +139,7 @@ class OpPrinter:
             writer.line(f"const ovl::Scratch<{c_type(buffer.dtype)}> {memory}(launch, {size});")
             writer.line(f"const auto {name(buffer)} = {memory}.data();")
             writer.line(f"if ({name(buffer)} == nullptr) return false;")
-        for buffer in self._lowered.zeroed:
+        for buffer in lowered.zeroed:
             size = self._spelling.checked(buffer.shape[0])
             writer.line(f"if (!launch.fill_zeros({name(buffer)}, {size})) return false;")
 
@@ -134,10 +149,10 @@ class OpPrinter:
         call = f"launch.allocate_output({number}, shapes[{number}], {rank}, &{name})"
         self._writer.line(f"if (!{call}) return false;")
 
-    def _print_aliases(self) -> None:
-        program, checked = self._lowered.program, self._spelling.checked
+    def _print_aliases(self, lowered: Lowered) -> None:
+        program, checked = lowered.program, self._spelling.checked
         tests, calls = [], []
-        for number, alias in enumerate(self._lowered.aliases):
+        for number, alias in enumerate(lowered.aliases):
             source, start = self._spelling.name(program.inputs[alias.input]), checked(alias.start)
             count = checked(program.outputs[number].shape[0])
             tests.append(f"launch.can_alias({source}, {start}, {count})")

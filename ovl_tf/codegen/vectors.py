@@ -199,6 +199,15 @@ class VectorPrinter(ScalarPrinter):
         else:
             function = {"contiguous": "store", "strided": "store_strided"}.get(layout, "scatter")
         self.line(f"ovl::{function}({place}, {value}, {mask});")
+        if tally := self.interface.tallies.get(store.buffer):
+            stride = self._lanes.stride(store.index[0])
+            if stride is None:
+                self.line(f"{tally}.note({place}, {mask});")
+            else:
+                run = f"{self.scalar(store.index[0])}, {self.source.spelling.dim(stride)}"
+                self.line(
+                    f"{tally}.note_strided<kLanes>({self.name(store.buffer)}, {run}, {mask});"
+                )
 
     def allocate(self, allocate: Allocate) -> None:
         buffer = allocate.buffer

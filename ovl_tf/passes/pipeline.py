@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ovl_tf.errors import OperatorValueError
+from ovl_tf.ir.dims import Dim
 from ovl_tf.ir.nodes import Buffer, Program
 from ovl_tf.ir.verify import verify
 from ovl_tf.passes.aliases import Alias, aliases_of
@@ -17,12 +18,14 @@ from ovl_tf.passes.dead_code import remove_dead_code
 from ovl_tf.passes.desugar import desugar
 from ovl_tf.passes.flat_views import view_flat
 from ovl_tf.passes.flatten import flatten_buffers, merge_axes
+from ovl_tf.passes.long_sums import LongSums
 from ovl_tf.passes.shifts import divide_by_shifting
 from ovl_tf.passes.simplify import simplify
 from ovl_tf.passes.split_locals import split_locals
 from ovl_tf.passes.spread import spread_loops
+from ovl_tf.passes.sum_lengths import Length, scattered_lengths
 from ovl_tf.passes.sums import store_lone_terms, uncontended_sums
-from ovl_tf.passes.wide_sums import widen_sums
+from ovl_tf.passes.wide_sums import widen_half_sums
 
 OPT_LEVELS = (0, 1, 2, 3)
 
@@ -30,15 +33,15 @@ _Pass = Callable[[Program], Program]
 _ON_INDICES: tuple[_Pass, ...] = (
     simplify,
     store_lone_terms,
-    widen_sums,
+    widen_half_sums,
     desugar,
     split_locals,
     view_flat,
     check_bounds,
     remove_dead_code,
-    remove_branches,
 )
 _ON_OFFSETS: tuple[_Pass, ...] = (
+    remove_branches,
     flatten_buffers,
     remove_dead_code,
     merge_axes,
@@ -54,6 +57,10 @@ class Lowered:
     zeroed: list[Buffer]  # to fill before the first kernel
     uncontended: set[Buffer]  # accumulated, but no two workers add to one element
     aliases: Sequence[Alias] = ()  # of the outputs, for a host that can share memory
+    # The float32 buffers in which `scatter_add` may make a long sum, with a bound on its terms.
+    scattered: Mapping[Buffer, Length] = field(default_factory=dict)
+    margins: tuple[Dim, ...] = ()  # it serves the launches where all of these are >= 0
+    otherwise: Lowered | None = None  # serves the others, whose sums are long
 
 
 def check_opt_level(opt_level: int) -> None:
@@ -64,12 +71,25 @@ def check_opt_level(opt_level: int) -> None:
 @functools.lru_cache(maxsize=256)
 def lower(source: Program, opt_level: int) -> Lowered:
     indexed = _run(_ON_INDICES, source)
-    program = _run(_ON_OFFSETS, indexed)
-    uncontended = {program.buffers[place] for place in uncontended_sums(indexed)}
-    zeroed, aliases = buffers_to_zero(program), aliases_of(program)
-    if opt_level >= 2:  # it regroups sums
-        program = verify(spread_loops(program))
-    return Lowered(source, program, zeroed, uncontended, aliases)
+    uncontended, scattered = uncontended_sums(indexed), scattered_lengths(indexed)
+    sums = LongSums(indexed)
+
+    def version(is_long: bool) -> Lowered:
+        program = _run(_ON_OFFSETS, sums.widened(is_long))
+        buffers, zeroed, aliases = program.buffers, buffers_to_zero(program), aliases_of(program)
+        if opt_level >= 2:  # it regroups sums
+            program = verify(spread_loops(program))
+        return Lowered(
+            source,
+            program,
+            zeroed,
+            {buffers[place] for place in uncontended},
+            aliases,
+            {buffers[place]: length for place, length in scattered.items()},
+        )
+
+    otherwise = version(is_long=True) if sums.margins else None
+    return replace(version(is_long=False), margins=tuple(sums.margins), otherwise=otherwise)
 
 
 def _run(passes: tuple[_Pass, ...], program: Program) -> Program:

@@ -20,6 +20,7 @@ from ovl_tf.language.inputs import Input
 from ovl_tf.language.operators import keep_from_autograph
 from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.pipeline import check_opt_level
+from ovl_tf.passes.versions import version_to_interpret
 from ovl_tf.runtime import build, runner
 
 Array = NDArray[Any]
@@ -34,7 +35,10 @@ class Executable(Protocol):
 
 class _Interpreted:
     def __init__(self, program: Program, opt_level: int) -> None:
-        self.run = functools.partial(interpret, program)
+        self._program = program
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return interpret(version_to_interpret(self._program, [x.shape for x in inputs]), inputs)
 
     def time(self, inputs: Sequence[Array], iterations: int) -> tuple[list[Array], Array]:
         marks = [time.perf_counter()]
