@@ -35,7 +35,8 @@ test-bazel: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	OVL_FUZZ_SEEDS=$(SEEDS) $(BIN)/python -m pytest --numprocesses $(WORKERS) \
-		tests/test_fuzz.py tests/ir/test_stored_fuzz.py tests/cuda/test_random.py $(ARGS)
+		tests/test_fuzz.py tests/test_fuzz_sums_and_stores.py \
+		tests/ir/test_stored_fuzz.py tests/cuda/test_random.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/python -m ruff check .

@@ -169,6 +169,13 @@ class Split {
 
   void use_one_task() { limit_tasks(1); }
 
+  // The grid is this many equal runs of whole rows, and each must stay with one task.
+  void keep_in_groups(Size groups) {
+    if (!is_valid || steps_ == 0) return;
+    limit_tasks(double(groups.value()));
+    group_steps_ = steps_ / groups.value();
+  }
+
   // Each task after the first will zero, and later merge, this many elements.
   void afford_copies_of(Size elements) {
     limit_tasks(launch.host.threads);
@@ -211,14 +218,22 @@ class Split {
   }
 
   int64_t start_of(int64_t task) const {
-    const int64_t extra = steps_ % tasks;
-    return steps_ / tasks * task + (task < extra ? task : extra);
+    const int64_t groups = steps_ / group_steps_, extra = groups % tasks;
+    return (groups / tasks * task + (task < extra ? task : extra)) * group_steps_;
   }
 
   int lanes_;
-  int64_t steps_;
+  int64_t steps_, group_steps_ = 1;
   double work_;
 };
+
+// If not, the spans from each of these offsets up to the next do not overlap.
+template <class T>
+bool ever_decreases(const T* offsets, Size count) {
+  bool found = false;
+  for (int64_t k = 1; k < count.value(); ++k) found |= offsets[k] < offsets[k - 1];
+  return found;
+}
 
 // An output that tasks add to. The first uses the output itself, and each other a zeroed copy.
 template <class T>

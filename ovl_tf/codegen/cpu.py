@@ -10,6 +10,7 @@ from ovl_tf.ir.nodes import Buffer, Loop, operand_dim
 from ovl_tf.passes.cpu_interior import Interior
 from ovl_tf.passes.cpu_plan import Plan
 from ovl_tf.passes.pipeline import Lowered
+from ovl_tf.passes.store_order import Order
 from ovl_tf.passes.sum_lengths import margin
 from ovl_tf.passes.vectorize import Region
 from ovl_tf.passes.work import work_per_worker
@@ -41,7 +42,7 @@ class CpuKernel:
         self._interface = Interface(
             plan.kernel, lowered.program, source.spelling, sizes, plan.unfilled, lowered.scattered
         )
-        self._lengths = lowered.scattered
+        self._lengths, self._inputs = lowered.scattered, lowered.program.inputs
         self._contended = [b for b in self._interface.summed if b not in lowered.uncontended]
         self._name = source.spelling.fresh(f"{plan.kernel.name}_kernel")
 
@@ -130,6 +131,8 @@ class CpuKernel:
                 is_vector,
             ]
             writer.line(writer.call("ovl::Split split", arguments) + ";")
+            if self._plan.order is not None:
+                self._print_order(self._plan.order)
             pointers = {buffer: spelling.name(buffer) for buffer in interface.buffers}
             sums, tallies = self._print_sums(pointers), self._print_tallies()
             arguments = [
@@ -146,6 +149,13 @@ class CpuKernel:
                 writer.line(f"{name}.merge();")
             for buffer, name in tallies.items():
                 writer.line(f"{name}.add_to({spelling.name(buffer)});")
+
+    def _print_order(self, order: Order) -> None:
+        name, checked = self._spelling.name, self._spelling.checked
+        inputs = (self._inputs[number] for number in order.offsets)
+        tests = [f"ovl::ever_decreases({name(b)}, {checked(b.shape[0])})" for b in inputs]
+        condition = f"if ({' || '.join(tests)}) " if tests else ""
+        self._writer.line(f"{condition}split.keep_in_groups({checked(order.groups)});")
 
     def _print_tallies(self) -> dict[Buffer, str]:
         names, checked = {}, self._spelling.checked

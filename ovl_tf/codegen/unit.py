@@ -16,6 +16,7 @@ from ovl_tf.ir.faults import Site
 from ovl_tf.ir.nodes import Buffer, Program
 from ovl_tf.passes.cpu_plan import Plan, plan_kernel
 from ovl_tf.passes.pipeline import Lowered, lower
+from ovl_tf.passes.store_order import order_of
 from ovl_tf.passes.versions import versions_of
 
 INCLUDES = '#include "ovl/kernel.h"\n'
@@ -42,7 +43,10 @@ def library_source(includes: str, definitions: str) -> str:
 def emit_cpu_unit(program: Program, opt_level: int) -> CpuUnit:
     versions = versions_of(lower(program, opt_level), tallies=True)
     source = Source(*(version.program for version in versions))
-    plans = {v: [plan_kernel(kernel, opt_level) for kernel in v.program.kernels] for v in versions}
+    plans = {
+        v: [plan_kernel(k, opt_level, order_of(k, v.contested)) for k in v.program.kernels]
+        for v in versions
+    }
     kernels = {v: [CpuKernel(source, v, plan) for plan in plans[v]] for v in versions}
     for version in versions:
         for kernel in kernels[version]:

@@ -30,6 +30,7 @@ from ovl_tf.language.state import are_identical
 from ovl_tf.language.tensors import Tensor
 from ovl_tf.language.trace import Guard, Shapes, Site, Trace, active
 from ovl_tf.passes.dead_code import prune
+from ovl_tf.passes.store_conflicts import refuse_conflicting_stores
 
 # A trace swaps the code of the user's functions while it runs.
 _one_at_a_time = threading.RLock()
@@ -133,6 +134,7 @@ def _finish(subject: Subject, trace: Trace, inputs: tuple[Buffer, ...], returned
     # Most names that were joined are never read again.
     kernel = prune(Kernel(subject.name, trace.grid, trace.position, body), keep_accesses=True)
     program = verify(Program(subject.name, inputs, outputs, (kernel,), tuple(trace.requirements)))
+    refuse_conflicting_stores(program)
     return Traced(_interned(program), results, trace.guards, frozenset(trace.pinned))
 
 

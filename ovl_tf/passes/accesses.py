@@ -141,7 +141,7 @@ def touch_each_once(accesses: Sequence[Access]) -> bool:
         groups[tuple(access.index[axis] for axis in constant)].append(access)
     return all(access.is_injective for access in accesses) and all(
         len(group) <= _MAX_COMPARED
-        and all(_are_disjoint(a, b) for a, b in itertools.combinations(group, 2))
+        and all(are_disjoint(a, b) for a, b in itertools.combinations(group, 2))
         for group in groups.values()
     )
 
@@ -158,26 +158,39 @@ def _same_counters(accesses: Sequence[Access]) -> set[Value]:
     return determined(agreed, accesses[0].counters)
 
 
-def _are_disjoint(a: Access, b: Access) -> bool:
+def are_disjoint(a: Access, b: Access) -> bool:
     same = _same_counters((a, b))
     for one, other in zip(a.arms, b.arms, strict=False):
         opposed = one.branch is other.branch and one.is_then != other.is_then
         if opposed and same >= one.counters.keys():
             return True
     for left, right in zip(a.index, b.index, strict=True):
-        one_reach, other_reach = _reach(left, a, same), _reach(right, b, same)
+        one_reach, other_reach = reach_of(left, a, same), reach_of(right, b, same)
         if one_reach and other_reach and one_reach.misses(other_reach):
             return True
     return False
 
 
-class _Reach(NamedTuple):
+def lie_in_bands(accesses: Sequence[Access]) -> bool:
+    """Whether along some axis each begins after another ends. That needs no comparing of pairs."""
+    for axis in range(len(accesses[0].index)):
+        reaches = (reach_of(access.index[axis], access, set()) for access in accesses)
+        bands = [(r.low, r.high) for r in reaches if r and r.low is not None and r.high is not None]
+        bands.sort(key=lambda band: dims.typical(band[0]))
+        ends = [end for low, high in bands for end in (low, high + 1)]
+        is_sorted = all(dims.is_nonnegative(b - a) for a, b in itertools.pairwise(ends))
+        if len(bands) == len(accesses) and is_sorted:
+            return True
+    return False
+
+
+class Reach(NamedTuple):
     start: Dim
     step: int  # every value is `start` plus a multiple of this
     low: Dim | None
     high: Dim | None
 
-    def misses(self, other: _Reach) -> bool:
+    def misses(self, other: Reach) -> bool:
         distance, step = self.start - other.start, math.gcd(self.step, other.step)
         if isinstance(distance, int) and (distance % step if step else distance):
             return True
@@ -187,7 +200,7 @@ class _Reach(NamedTuple):
         )
 
 
-def _reach(form: Dim, access: Access, fixed: set[Value]) -> _Reach | None:
+def reach_of(form: Dim, access: Access, fixed: set[Value]) -> Reach | None:
     free = [value for value in values_in(form) if value not in fixed]
     strides = _strides(form, free, access.counters)
     if strides is None:
@@ -201,4 +214,4 @@ def _reach(form: Dim, access: Access, fixed: set[Value]) -> _Reach | None:
         end = ends[side]
         ends[side] = None if end is None or count is None else end + stride * (count - 1)
     step = math.gcd(*(k for stride in strides for _, k in dims.terms(stride)))
-    return _Reach(start, step, *ends)
+    return Reach(start, step, *ends)

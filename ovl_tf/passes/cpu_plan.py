@@ -19,6 +19,7 @@ from ovl_tf.passes.cpu_packing import pack_rows
 from ovl_tf.passes.cpu_prefetch import fetching_next_rows
 from ovl_tf.passes.cpu_reuse import reuse_between_loops
 from ovl_tf.passes.cpu_tiles import tile, with_stores_along_last_axis
+from ovl_tf.passes.store_order import Order
 from ovl_tf.passes.vectorize import LoopPlanner, Region, obstacle_in, region_of
 from ovl_tf.passes.work import extent, passes_of, title_of
 
@@ -35,10 +36,13 @@ class Plan:
     interior: tuple[Interior, Region] | None = None  # if so, `workers` is for the edges alone
     originals: dict[Check, Check] = field(default_factory=dict)  # of checks that were copied
     unfilled: set[Buffer] = field(default_factory=set)  # local tensors whose fill is never read
+    order: Order | None = None  # if workers may store to the same element
 
 
-def plan_kernel(kernel: Kernel, opt_level: int) -> Plan:
+def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> Plan:
     """Level 1 keeps each worker's order of operations; level 2 may regroup sums."""
+    if order is not None:
+        return _in_order(kernel, opt_level, order)
     if opt_level < 1:
         return Plan(kernel, notes=["not vectorised: opt_level is 0"])
     obstacle = obstacle_in(kernel.body) if kernel.grid else "there is only one"
@@ -54,12 +58,29 @@ def plan_kernel(kernel: Kernel, opt_level: int) -> Plan:
     return replace(plan, unfilled=overwritten_locals(plan.kernel))
 
 
-def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int) -> Plan:
+def _in_order(kernel: Kernel, opt_level: int, order: Order) -> Plan:
+    """With no tiles, jammed rows or moved axes, since each of those reorders the workers."""
+    obstacle = obstacle_in(kernel.body) if order.allows_lanes else "their stores must keep order"
+    plan = (
+        _cheapest(kernel, obstacle, opt_level, may_sink=False)
+        if opt_level
+        else plan_kernel(kernel, 0)
+    )
+    names = " and ".join(f"`{output.name}`" for output in order.outputs)
+    how = "on one thread" if order.groups == 1 else "with threads only across the first axes"
+    unless = ", unless the launch finds their spans apart" if order.offsets else ""
+    plan.notes.append(
+        f"workers may store to one element of {names}, so they run in order, {how}{unless}"
+    )
+    return replace(plan, unfilled=overwritten_locals(plan.kernel), order=order)
+
+
+def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bool = True) -> Plan:
     scalar = reuse_between_loops(kernel)
     planner = LoopPlanner(scalar, opt_level >= 2)
     cost = planner.cost(scalar.body) * math.prod(map(extent, kernel.grid))
     best = Plan(scalar, None, fetching_next_rows(scalar, planner.regions), planner.notes)
-    for plan, steps in () if obstacle else _ways_across_workers(kernel):
+    for plan, steps in () if obstacle else _ways_across_workers(kernel, may_sink):
         steps *= math.prod(map(extent, plan.kernel.grid[:-1]))
         if steps < cost:
             best, cost = plan, steps
@@ -84,7 +105,7 @@ def _across_workers(kernel: Kernel) -> tuple[Plan, float]:
     return Plan(kernel, region, notes=notes), cost
 
 
-def _ways_across_workers(kernel: Kernel) -> Iterator[tuple[Plan, float]]:
+def _ways_across_workers(kernel: Kernel, may_sink: bool) -> Iterator[tuple[Plan, float]]:
     """A short last axis can become a loop in each worker, with lanes along the one before."""
     sunk: dims.Dim = 1
     while True:
@@ -95,7 +116,12 @@ def _ways_across_workers(kernel: Kernel) -> Iterator[tuple[Plan, float]]:
             plan.notes.append("`while_` uses int32 in place of int64 while the numbers are small")
             yield replace(plan, originals=narrowed.originals), cost
         sunk *= kernel.grid[-1]
-        if len(kernel.grid) < 2 or not isinstance(sunk, int) or sunk > _MAX_SUNK_WORKERS:
+        if (
+            not may_sink
+            or len(kernel.grid) < 2
+            or not isinstance(sunk, int)
+            or sunk > _MAX_SUNK_WORKERS
+        ):
             return
         loop = Loop(kernel.position[-1], dim_operand(kernel.grid[-1]), kernel.body)
         kernel = Kernel(kernel.name, kernel.grid[:-1], kernel.position[:-1], (loop,))

@@ -23,6 +23,7 @@ from ovl_tf.passes.shifts import divide_by_shifting
 from ovl_tf.passes.simplify import simplify
 from ovl_tf.passes.split_locals import split_locals
 from ovl_tf.passes.spread import spread_loops
+from ovl_tf.passes.store_order import Contest, contests_of
 from ovl_tf.passes.sum_lengths import Length, scattered_lengths
 from ovl_tf.passes.sums import store_lone_terms, uncontended_sums
 from ovl_tf.passes.wide_sums import widen_half_sums
@@ -59,6 +60,7 @@ class Lowered:
     aliases: Sequence[Alias] = ()  # of the outputs, for a host that can share memory
     # The float32 buffers in which `scatter_add` may make a long sum, with a bound on its terms.
     scattered: Mapping[Buffer, Length] = field(default_factory=dict)
+    contested: Mapping[Buffer, Contest] = field(default_factory=dict)  # the order of stores shows
     margins: tuple[Dim, ...] = ()  # it serves the launches where all of these are >= 0
     otherwise: Lowered | None = None  # serves the others, whose sums are long
 
@@ -72,13 +74,14 @@ def check_opt_level(opt_level: int) -> None:
 def lower(source: Program, opt_level: int) -> Lowered:
     indexed = _run(_ON_INDICES, source)
     uncontended, scattered = uncontended_sums(indexed), scattered_lengths(indexed)
-    sums = LongSums(indexed)
+    contests, sums = contests_of(indexed), LongSums(indexed)
 
     def version(is_long: bool) -> Lowered:
         program = _run(_ON_OFFSETS, sums.widened(is_long))
         buffers, zeroed, aliases = program.buffers, buffers_to_zero(program), aliases_of(program)
+        contested = {buffers[place]: contest for place, contest in contests.items()}
         if opt_level >= 2:  # it regroups sums
-            program = verify(spread_loops(program))
+            program = verify(spread_loops(program, contested.keys()))
         return Lowered(
             source,
             program,
@@ -86,6 +89,7 @@ def lower(source: Program, opt_level: int) -> Lowered:
             {buffers[place] for place in uncontended},
             aliases,
             {buffers[place]: length for place, length in scattered.items()},
+            contested,
         )
 
     otherwise = version(is_long=True) if sums.margins else None

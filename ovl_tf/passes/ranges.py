@@ -277,7 +277,8 @@ class Ranges:
     def _at_most(self, operand: Operand) -> Dim | None:
         """The form, if wrapping can only have made the operand smaller."""
         form = self.form(operand)
-        return form if self._interval(form)[0] >= integer_range(operand.dtype)[0] else None
+        is_above = self._interval(form)[0] >= integer_range(operand.dtype)[0]
+        return form if is_above or self.proves(form) else None
 
     def _at_least(self, operand: Operand) -> Dim | None:
         form = self.form(operand)

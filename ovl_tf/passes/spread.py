@@ -7,7 +7,7 @@ so neither does a sum.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from ovl_tf.ir import dims
@@ -44,15 +44,17 @@ _CHUNK_WORK, _SHORTEST_CHUNK = 1 << 16, 128
 _MAX_REPEATED_WORK = 512
 
 
-def spread_loops(program: Program) -> Program:
+def spread_loops(program: Program, contested: Set[Buffer]) -> Program:
+    """The stores to `contested` outputs must keep their order, so no loop of them is spread."""
     scratch = list(program.scratch)
-    kernels = [part for kernel in program.kernels for part in _parts(kernel, scratch)]
+    kernels = [part for kernel in program.kernels for part in _parts(kernel, scratch, contested)]
     return replace(program, kernels=tuple(kernels), scratch=tuple(scratch))
 
 
-def _parts(kernel: Kernel, scratch: list[Buffer]) -> Iterator[Kernel]:
+def _parts(kernel: Kernel, scratch: list[Buffer], contested: Set[Buffer]) -> Iterator[Kernel]:
     loops = [statement for statement in kernel.body if isinstance(statement, Loop)]
-    spread = _Spread.first_in(kernel, len(loops)) if 0 < len(loops) <= _MAX_LOOPS else None
+    may_spread = 0 < len(loops) <= _MAX_LOOPS and contested.isdisjoint(stored_buffers(tuple(loops)))
+    spread = _Spread.first_in(kernel, len(loops)) if may_spread else None
     if spread is None:
         yield kernel
     while spread is not None:

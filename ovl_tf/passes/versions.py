@@ -51,6 +51,7 @@ def _in_float64(lowered: Lowered, buffers: Collection[Buffer]) -> Lowered:
         zeroed=[wide.get(buffer, buffer) for buffer in lowered.zeroed],
         uncontended={wide.get(buffer, buffer) for buffer in lowered.uncontended},
         scattered={b: length for b, length in lowered.scattered.items() if b not in wide},
+        contested={wide.get(b, b): contest for b, contest in lowered.contested.items()},
     )
 
 

@@ -163,14 +163,14 @@ def test_limits():
 def test_interpreter_reports_conflicting_stores():
     @ovl.operator
     def racing(x):
-        pos = ovl.position_in(x.shape)
-        y = ovl.output(1, x.dtype)
-        y[0] = x[pos]
+        (i,) = ovl.position_in(x.shape)
+        y = ovl.output_like(x)
+        y[i // 2] = x[i]
         return y
 
     with pytest.raises(RuntimeError, match=r"conflicting stores: workers \[0\] and \[1\]"):
         run(racing(X))
-    assert run(racing(np.ones(3))).tolist() == [1]
+    assert run(racing(np.ones(3))).tolist() == [1, 1, 0]
 
 
 def test_unknown_target_and_level():

@@ -138,7 +138,9 @@ def test_compensated_summation_is_not_undone():
     np.testing.assert_allclose(ovl.evaluate(kahan(x)), x.sum(dtype=np.float64), rtol=2e-7)
 
 
-@pytest.mark.parametrize("way", ["one_loop", "nested", "break", "local_element", *SCATTERED])
+@pytest.mark.parametrize(
+    "way", ["one_loop", "nested", "break", "local_element", "rows", "own_element"]
+)
 def test_a_sum_that_is_known_to_be_short_stays_as_written(way):
     source = cpp(summed(way, 4000, 19)[0])
     assert "double" not in source and "Tally" not in source
