@@ -81,6 +81,18 @@ class Tally {
   double* totals_;
 };
 
+// Whether no key comes more than `most` times. Keys that share their low bits count as one.
+template <class T>
+__attribute__((noinline)) bool repeat_at_most(const T* keys, Size count, Size most) {
+  constexpr uint64_t kBuckets = 1 << 13;
+  if (!most.is_known() || most.value() >= UINT16_MAX) return false;
+  uint16_t seen[kBuckets] = {};
+  for (int64_t k = 0; k < count.value(); ++k) {
+    if (++seen[uint64_t(keys[k]) % kBuckets] > most.value()) return false;
+  }
+  return true;
+}
+
 // The counts and totals of one output: a set for each task if tasks add to copies, or else one.
 class Tallies {
  public:
@@ -91,20 +103,13 @@ class Tallies {
         sets_(per_task ? split.tasks : 1) {
     if (is_short || count_ == 0 || !split.is_valid) return;
     // Not as Scratch, whose huge pages would make the system clear totals that are never used.
-    const Size bytes = Size(pitch_) * sets_ * int64_t{sizeof(double) + 1};
-    split.is_valid = split.launch.fits(bytes);
-    if (!split.is_valid) return;
-    totals_ = static_cast<double*>(host_.allocate(host_.context, bytes.value()));
-    if (totals_ == nullptr) {
-      split.is_valid = report(split.launch.failure, kOvlOutOfMemory, bytes.value());
-      return;
-    }
-    counts_ = reinterpret_cast<uint8_t*>(totals_ + pitch_ * sets_);
+    if (!allocate(split, &totals_) || !allocate(split, &counts_)) return;
     split.launch.prefer_huge_pages(counts_, pitch_ * sets_);
     split.launch.fill_zeros(counts_, pitch_ * sets_);
   }
   Tallies(const Tallies&) = delete;
   ~Tallies() {
+    if (counts_ != nullptr) host_.release(host_.context, counts_);
     if (totals_ != nullptr) host_.release(host_.context, totals_);
   }
 
@@ -131,6 +136,15 @@ class Tallies {
   }
 
  private:
+  template <class T>
+  bool allocate(Split& split, T** data) const {
+    const Size bytes = Size(pitch_) * sets_ * int64_t{sizeof(T)};
+    if (!split.launch.fits(bytes)) return split.is_valid = false;
+    *data = static_cast<T*>(host_.allocate(host_.context, bytes.value()));
+    return split.is_valid =
+               *data != nullptr || report(split.launch.failure, kOvlOutOfMemory, bytes.value());
+  }
+
   const OvlHost& host_;
   const int64_t count_, pitch_, sets_;
   double* totals_ = nullptr;

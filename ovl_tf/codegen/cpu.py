@@ -42,7 +42,7 @@ class CpuKernel:
         self._interface = Interface(
             plan.kernel, lowered.program, source.spelling, sizes, plan.unfilled, lowered.scattered
         )
-        self._lengths, self._inputs = lowered.scattered, lowered.program.inputs
+        self._scattered, self._inputs = lowered.scattered, lowered.program.inputs
         self._contended = [b for b in self._interface.summed if b not in lowered.uncontended]
         self._name = source.spelling.fresh(f"{plan.kernel.name}_kernel")
 
@@ -161,11 +161,17 @@ class CpuKernel:
         names, checked = {}, self._spelling.checked
         for buffer in self._interface.tallies:
             names[buffer] = self._spelling.fresh(f"{buffer.name}_tallies")
+            length, keys = self._scattered[buffer]
+            is_short = f"ovl::nonnegative({{{checked(margin(length))}}})"
+            if keys is not None:
+                source = self._inputs[keys.input]
+                entries = f"{self._spelling.name(source)}, {checked(source.shape[0])}"
+                is_short += f" || ovl::repeat_at_most({entries}, {checked(keys.most_repeats)})"
             arguments = [
                 "split",
                 checked(buffer.shape[0]),
                 "true" if buffer in self._contended else "false",
-                f"ovl::nonnegative({{{checked(margin(self._lengths[buffer]))}}})",
+                is_short,
             ]
             self._writer.line(self._writer.call(f"ovl::Tallies {names[buffer]}", arguments) + ";")
         return names

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from ovl_tf.ir import dims
 from ovl_tf.ir.nodes import Buffer, Check, Kernel, Loop, dim_operand
 from ovl_tf.passes.coverage import overwritten_locals
+from ovl_tf.passes.cpu_blocks import ALONE, IN_LANES, in_blocks
 from ovl_tf.passes.cpu_interior import Interior, interior_of
 from ovl_tf.passes.cpu_jam import ROWS, jam_rows
 from ovl_tf.passes.cpu_narrow import narrow_loops
@@ -76,10 +77,8 @@ def _in_order(kernel: Kernel, opt_level: int, order: Order) -> Plan:
 
 
 def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bool = True) -> Plan:
-    scalar = reuse_between_loops(kernel)
-    planner = LoopPlanner(scalar, opt_level >= 2)
-    cost = planner.cost(scalar.body) * math.prod(map(extent, kernel.grid))
-    best = Plan(scalar, None, fetching_next_rows(scalar, planner.regions), planner.notes)
+    best, cost = _worker_by_worker(reuse_between_loops(kernel), opt_level)
+    kernel = in_blocks(kernel, ALONE).kernel if opt_level >= 2 else kernel
     for plan, steps in () if obstacle else _ways_across_workers(kernel, may_sink):
         steps *= math.prod(map(extent, plan.kernel.grid[:-1]))
         if steps < cost:
@@ -88,6 +87,16 @@ def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bo
         reason = obstacle or "neighbours use scattered elements, or there are too few"
         best.notes.insert(0, f"workers are not vectorised: {reason}")
     return best
+
+
+def _worker_by_worker(kernel: Kernel, opt_level: int) -> tuple[Plan, float]:
+    for passes in (IN_LANES, ALONE):
+        scalar, blocks = in_blocks(kernel, passes) if opt_level >= 2 else (kernel, set())
+        planner = LoopPlanner(scalar, opt_level >= 2)
+        cost = planner.cost(scalar.body) * math.prod(map(extent, kernel.grid))
+        if blocks <= {loop.index for loop in planner.regions}:
+            break
+    return Plan(scalar, None, fetching_next_rows(scalar, planner.regions), planner.notes), cost
 
 
 def _across_workers(kernel: Kernel) -> tuple[Plan, float]:

@@ -46,6 +46,10 @@ from ovl_tf.passes.terms import Term, when
 _MAX_COPIED_STATEMENTS = 200
 
 
+class Widened(Buffer):
+    """A local buffer that is float32 in the source, and so needs less than float64's accuracy."""
+
+
 class LongSums:
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -117,7 +121,8 @@ class _Widener(KernelRewriter):
     def allocate(self, allocate: Allocate) -> None:
         if allocate.buffer not in self._wide:
             return super().allocate(allocate)
-        self.buffers[allocate.buffer] = wide = replace(allocate.buffer, dtype=float64)
+        buffer = allocate.buffer
+        self.buffers[buffer] = wide = Widened(buffer.name, float64, buffer.shape, buffer.role)
         return self.builder.allocate(wide, self._widen(allocate.fill))
 
     def load(self, load: Load) -> Operand:

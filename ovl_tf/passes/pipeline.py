@@ -19,12 +19,12 @@ from ovl_tf.passes.desugar import desugar
 from ovl_tf.passes.flat_views import view_flat
 from ovl_tf.passes.flatten import flatten_buffers, merge_axes
 from ovl_tf.passes.long_sums import LongSums
+from ovl_tf.passes.scattered_sums import Scattered, scattered_sums
 from ovl_tf.passes.shifts import divide_by_shifting
 from ovl_tf.passes.simplify import simplify
 from ovl_tf.passes.split_locals import split_locals
 from ovl_tf.passes.spread import spread_loops
 from ovl_tf.passes.store_order import Contest, contests_of
-from ovl_tf.passes.sum_lengths import Length, scattered_lengths
 from ovl_tf.passes.sums import store_lone_terms, uncontended_sums
 from ovl_tf.passes.wide_sums import widen_half_sums
 
@@ -59,7 +59,7 @@ class Lowered:
     uncontended: set[Buffer]  # accumulated, but no two workers add to one element
     aliases: Sequence[Alias] = ()  # of the outputs, for a host that can share memory
     # The float32 buffers in which `scatter_add` may make a long sum, with a bound on its terms.
-    scattered: Mapping[Buffer, Length] = field(default_factory=dict)
+    scattered: Mapping[Buffer, Scattered] = field(default_factory=dict)
     contested: Mapping[Buffer, Contest] = field(default_factory=dict)  # the order of stores shows
     margins: tuple[Dim, ...] = ()  # it serves the launches where all of these are >= 0
     otherwise: Lowered | None = None  # serves the others, whose sums are long
@@ -73,7 +73,7 @@ def check_opt_level(opt_level: int) -> None:
 @functools.lru_cache(maxsize=256)
 def lower(source: Program, opt_level: int) -> Lowered:
     indexed = _run(_ON_INDICES, source)
-    uncontended, scattered = uncontended_sums(indexed), scattered_lengths(indexed)
+    uncontended, scattered = uncontended_sums(indexed), scattered_sums(indexed)
     contests, sums = contests_of(indexed), LongSums(indexed)
 
     def version(is_long: bool) -> Lowered:
@@ -88,7 +88,7 @@ def lower(source: Program, opt_level: int) -> Lowered:
             zeroed,
             {buffers[place] for place in uncontended},
             aliases,
-            {buffers[place]: length for place, length in scattered.items()},
+            {buffers[place]: bound for place, bound in scattered.items()},
             contested,
         )
 

@@ -1,4 +1,4 @@
-"""Finds a kernel's float32 sums, and bounds the number of terms that one element receives."""
+"""Finds a worker's float32 sums, and bounds the number of terms in each."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from ovl_tf.ir.nodes import (
     Load,
     Loop,
     Operand,
-    Program,
     Role,
     Store,
     Value,
@@ -30,7 +29,7 @@ from ovl_tf.ir.nodes import (
     walk,
 )
 from ovl_tf.ir.types import float32
-from ovl_tf.passes.accesses import accesses_of, determined
+from ovl_tf.passes.accesses import determined
 from ovl_tf.passes.affine import Forms, values_in
 from ovl_tf.passes.known_ranges import walk_with_ranges
 
@@ -66,7 +65,7 @@ def total(lengths: Iterable[Length]) -> Length:
     return result
 
 
-def _product(counts: Iterable[Length]) -> Length:
+def product(counts: Iterable[Length]) -> Length:
     result: Dim = 1
     for count in counts:
         if count is None or dims.weight(result) > _MAX_WEIGHT:
@@ -79,7 +78,7 @@ def is_counted_by_data(loop: Loop) -> bool:
     return loop.count == ENDLESS or operand_dim(loop.count) is None
 
 
-def _most_passes(kernel: Kernel) -> dict[Value, Length]:
+def most_passes(kernel: Kernel) -> dict[Value, Length]:
     """For each component of the position, and each loop's index."""
     loops = [s for s in walk(kernel.body) if isinstance(s, Loop)]
     most: dict[Value, Length] = dict(zip(kernel.position, kernel.grid, strict=True))
@@ -89,23 +88,6 @@ def _most_passes(kernel: Kernel) -> dict[Value, Length]:
             if isinstance(statement, Loop) and isinstance(statement.count, Value):
                 most[statement.index] = ranges.limit(statement.index)
     return most
-
-
-def scattered_lengths(program: Program) -> dict[int, Length]:
-    """By place in `program.buffers`: the outputs where `scatter_add` may make a long sum."""
-    lengths: dict[Buffer, list[Length]] = defaultdict(list)
-    for kernel in program.kernels:
-        stores = (s for s in walk(kernel.body) if isinstance(s, Store))
-        summed = {s.buffer for s in stores if s.accumulate and s.value.dtype is float32}
-        if not summed:
-            continue
-        most, accesses = _most_passes(kernel), accesses_of(kernel)
-        for access in (access for buffer in summed for access in accesses[buffer]):
-            fixed = determined((*access.index, *access.zeros), access.counters)
-            repeats = _product(most[c] for c in access.counters if c not in fixed)
-            lengths[access.statement.buffer].append(repeats)
-    totals = (total(lengths[buffer]) for buffer in program.buffers)
-    return {place: length for place, length in enumerate(totals) if not is_short(length)}
 
 
 @dataclass(eq=False)
@@ -150,7 +132,7 @@ class _Finder:
 
     @functools.cached_property
     def _most(self) -> dict[Value, Length]:
-        return _most_passes(self._kernel)
+        return most_passes(self._kernel)
 
     def _follow_totals(self) -> None:
         for s in walk(tuple(s for s in self._kernel.body if blocks(s))):
@@ -212,7 +194,7 @@ class _Finder:
         counts = {loop.index: self._most[loop.index] for loop in loops}
         adds = max(loads.values())
         if isinstance(store, Allocate) or not store.index:
-            return _product((adds, *counts.values()))
+            return product((adds, *counts.values()))
         index = [self._forms.of(component) for component in store.index]
         outer = dict.fromkeys(self._most.keys() - counts.keys(), 1)
         fixed = determined(index, {**outer, **counts}) & counts.keys()
@@ -220,11 +202,11 @@ class _Finder:
         if all(
             k.buffer is store.buffer and [*map(self._forms.of, k.index)] == index for k in loads
         ):
-            return _product(repeats)
+            return product(repeats)
         # The total moves from element to element. In a table, its path is as long as the sides.
         is_table = all(len(fixed.intersection(values_in(form))) <= 1 for form in index)
-        sides = [_product([count]) for c, count in counts.items() if c in fixed]
-        return _product((*repeats, total(sides)) if is_table and sides else (*repeats, *sides))
+        sides = [product([count]) for c, count in counts.items() if c in fixed]
+        return product((*repeats, total(sides)) if is_table and sides else (*repeats, *sides))
 
 
 def _stored(statement: Store | Allocate) -> Operand:

@@ -13,17 +13,20 @@ from ovl_tf.ir.verify import verify
 from ovl_tf.passes.desugar import desugar
 from ovl_tf.passes.long_sums import LongSums
 from ovl_tf.passes.pipeline import Lowered
+from ovl_tf.passes.scattered_sums import scattered_sums
 from ovl_tf.passes.simplify import simplify
 from ovl_tf.passes.split_locals import split_locals
-from ovl_tf.passes.sum_lengths import Length, launch_decides, margin, scattered_lengths
+from ovl_tf.passes.sum_lengths import Length, launch_decides, margin
 from ovl_tf.passes.wide_sums import scratch_for, summed_in
+
+_SMALL = 1 << 14  # elements, whose float64 copy stays in the cache
 
 
 def versions_of(lowered: Lowered, tallies: bool) -> list[Lowered]:
     """A launch takes the first whose `margins` are all at least zero. The last has none.
 
-    A target with `tallies` keeps long sums of `scatter_add` accurate by itself, unless the output
-    is also stored to. Any other such output is summed in float64 scratch.
+    A target with `tallies` keeps long sums of `scatter_add` accurate by itself. Any other sums in
+    float64 scratch, which is also faster for a small output, and needed for one that is stored to.
     """
     untallied = _untallied(lowered, tallies)
     undecided = {b: margin(length) for b, length in untallied.items() if launch_decides(length)}
@@ -32,13 +35,20 @@ def versions_of(lowered: Lowered, tallies: bool) -> list[Lowered]:
     if not margins:
         return [short]
     long = lowered.otherwise or lowered
+    short = replace(
+        short, scattered={b: n for b, n in short.scattered.items() if b not in undecided}
+    )
     return [replace(short, margins=margins), _in_float64(long, _untallied(long, tallies))]
 
 
 def _untallied(lowered: Lowered, tallies: bool) -> dict[Buffer, Length]:
     statements = (s for kernel in lowered.program.kernels for s in walk(kernel.body))
     stored = {s.buffer for s in statements if isinstance(s, Store) and not s.accumulate}
-    return {b: length for b, length in lowered.scattered.items() if b in stored or not tallies}
+    return {
+        b: length
+        for b, (length, keys) in lowered.scattered.items()
+        if not tallies or b in stored or (not keys and dims.interval(b.shape[0])[1] <= _SMALL)
+    }
 
 
 def _in_float64(lowered: Lowered, buffers: Collection[Buffer]) -> Lowered:
@@ -50,7 +60,7 @@ def _in_float64(lowered: Lowered, buffers: Collection[Buffer]) -> Lowered:
         program=verify(summed_in(lowered.program, wide)),
         zeroed=[wide.get(buffer, buffer) for buffer in lowered.zeroed],
         uncontended={wide.get(buffer, buffer) for buffer in lowered.uncontended},
-        scattered={b: length for b, length in lowered.scattered.items() if b not in wide},
+        scattered={b: bound for b, bound in lowered.scattered.items() if b not in wide},
         contested={wide.get(b, b): contest for b, contest in lowered.contested.items()},
     )
 
@@ -58,7 +68,7 @@ def _in_float64(lowered: Lowered, buffers: Collection[Buffer]) -> Lowered:
 @functools.lru_cache(maxsize=256)
 def _sums_of(source: Program) -> tuple[Program, LongSums, dict[int, Length]]:
     plain = split_locals(desugar(simplify(source)))
-    return plain, LongSums(plain), scattered_lengths(plain)
+    return plain, LongSums(plain), {k: sums.length for k, sums in scattered_sums(plain).items()}
 
 
 def version_to_interpret(source: Program, shapes: Sequence[Sequence[int]]) -> Program:

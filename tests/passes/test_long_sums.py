@@ -80,15 +80,31 @@ def test_every_step_of_a_running_sum(wrap):
     assert_accurate(found, np.cumsum(x, dtype=np.float64))
 
 
-def test_fifty_million_terms_in_one_slot():
+@pytest.mark.parametrize("slots", [2, 100_000])
+def test_fifty_million_terms_in_one_slot(slots):
     @ovl.operator
     def tenths(slot):
         ovl.position_in(50_000_000)
-        out = ovl.output(2, ovl.float32)
+        out = ovl.output(slots, ovl.float32)
         ovl.scatter_add(out, slot[0], 0.1)
         return out
 
-    assert_accurate(ovl.evaluate(tenths(np.int32([1]))), [0, 5_000_000])
+    assert_accurate(ovl.evaluate(tenths(np.int32([1])))[:2], [0, 5_000_000])
+
+
+@pytest.mark.parametrize("common", [0, 100_000])
+@pytest.mark.parametrize("width", [1, 19])
+def test_rows_of_a_large_table_of_which_one_may_be_common(rng, common, width):
+    @ovl.operator
+    def add_rows(x, ids):
+        (i, j), table = ovl.position_in(x.shape), ovl.output([20_000, x.shape[1]], x.dtype)
+        ovl.scatter_add(table, (ids[i], j), x[i, j])
+        return table
+
+    ids = rng.permutation(np.int32([*rng.integers(0, 20_000, 9000), *[19_999] * common]))
+    found = ovl.evaluate(add_rows(unknown(np.full((len(ids), width), TENTH)), unknown(ids)))
+    terms = np.bincount(ids, minlength=20_000)[:, None].repeat(width, 1)
+    assert_accurate(found, terms * float(TENTH))
 
 
 def gradient(handle, seed):
