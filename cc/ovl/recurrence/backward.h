@@ -61,7 +61,14 @@ class Backward {
     T *d_kernel, *d_recurrent, *d_bias;
     T *dzx, *dzh, *packed_dzx, *packed_dzh;  // [step of the chunk; row; width]
     T *x_transposed, *h_transposed;
+    double *kernel_totals, *recurrent_totals, *bias_totals;  // if the sums are long
   };
+
+  // Long float32 sums would drift, so every so many rows they move to float64 totals.
+  static constexpr int64_t kShortRows = 8192, kRowsPerMove = 2048, kStepsPerMove = 256;
+  bool has_long_sums() const {
+    return sizeof(T) < sizeof(double) && schedule_.team_rows * p_.steps > kShortRows;
+  }
 
   Size lay_out(Arena arena) {
     const Size state = Size(p_.batch) * p_.units;
@@ -74,6 +81,9 @@ class Backward {
     held_ = arena.take<T>(state * p_.states * (p_.mask != nullptr));
     d_dropped_ = arena.take<T>(state * (p_.keep != nullptr));
     parameters_ = arena.take<T>(parameter_pitch() * schedule_.teams * schedule_.members);
+    const Size wide = has_long_sums() ? 1 : 0;
+    parameter_totals_ =
+        arena.take<double>(wide * parameter_elements_ * schedule_.teams * schedule_.members);
     for (int team = 0; team < schedule_.teams; ++team) {
       Workspace& w = workspaces_[team];
       w.d_kernel = team ? arena.take<T>(p_.features * width) : out_.kernel;
@@ -85,6 +95,9 @@ class Backward {
       w.packed_dzh = p_.is_summed ? w.packed_dzx : arena.take<T>(Packed<T>::elements(depth, width));
       w.x_transposed = arena.take<T>(Size(depth) * p_.features);
       w.h_transposed = arena.take<T>(Size(depth) * p_.units);
+      w.kernel_totals = arena.take<double>(wide * p_.features * width);
+      w.recurrent_totals = arena.take<double>(wide * p_.units * width);
+      w.bias_totals = arena.take<double>(wide * p_.biases * width);
     }
     return arena.bytes;
   }
@@ -128,6 +141,7 @@ class Backward {
       }
       member.together([&](int share) {
         finish_chunk(w, rows, chunk, share, shares);
+        if (has_long_sums()) move_sums(member.team, number, share, shares);
         return true;
       });
     }
@@ -225,6 +239,30 @@ class Backward {
     multiply<T>({w.h_transposed, depth}, {0, p_.units}, dzh, panels, {w.d_recurrent, width}, so_far);
   }
 
+  // For the columns that this share has just summed. After chunk 0, the totals move back.
+  void move_sums(int team, int64_t chunk, int share, int shares) const {
+    const int64_t steps = minimum(divide_up(kRowsPerMove, schedule_.team_rows), kStepsPerMove);
+    const int64_t period = divide_up(steps, schedule_.chunk_steps);
+    if (chunk % period != 0) return;
+    const bool is_first = chunk + period >= schedule_.chunks;
+    const auto move = [&](T* sums, double* totals, int64_t rows, Range columns) {
+      for (int64_t start = 0; start < rows * p_.width; start += p_.width) {
+        for (int64_t k = start + columns.begin; k < start + columns.end; ++k) {
+          totals[k] = is_first ? sums[k] : totals[k] + sums[k];
+          sums[k] = chunk == 0 ? T(totals[k]) : 0;
+        }
+      }
+    };
+    const Workspace& w = workspaces_[team];
+    const Packed<T> panels = {nullptr, 0, p_.width};
+    const Range columns = panels.columns_of(panels.panels().part(share, shares));
+    move(w.d_kernel, w.kernel_totals, p_.features, columns);
+    move(w.d_recurrent, w.recurrent_totals, p_.units, columns);
+    move(w.d_bias, w.bias_totals, p_.biases, columns);
+    const int64_t own = team * shares + share, count = parameter_elements_;
+    move(parameter_sums(own), parameter_totals_ + own * count, 1, {0, count});
+  }
+
   // Sums the teams' gradients in a fixed order, so that results repeat.
   void merge(int64_t part, int64_t parts) const {
     const auto add_part = [&](T* total, const T* terms, int64_t rows) {
@@ -253,6 +291,7 @@ class Backward {
   Packed<T> kernel_, recurrent_;  // both transposed
   int64_t* first_steps_;
   T *d_states_, *held_, *d_dropped_, *parameters_;
+  double* parameter_totals_;
   Workspace workspaces_[kMaxThreads];
 };
 
