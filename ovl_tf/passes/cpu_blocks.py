@@ -57,6 +57,8 @@ def _totals_of(loop: Loop) -> list[Buffer]:
     statements = list(walk(loop.body))
     if loop.running or any(isinstance(s, Loop) for s in statements):
         return []
+    if any(isinstance(s, Load) and s.index and s.result.dtype is float64 for s in statements):
+        return []  # such as the totals of a spread loop's chunks, which must not be rounded again
     own = {s.buffer for s in statements if isinstance(s, Allocate)}
     return [
         buffer

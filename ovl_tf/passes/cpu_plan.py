@@ -56,28 +56,28 @@ def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> P
     plan = _cheapest(jammed, obstacle, opt_level)
     if jammed is not kernel:
         plan.notes.append(f"{ROWS} rows of workers share their loads")
-    return replace(plan, unfilled=overwritten_locals(plan.kernel))
+    return plan
 
 
 def _in_order(kernel: Kernel, opt_level: int, order: Order) -> Plan:
     """With no tiles, jammed rows or moved axes, since each of those reorders the workers."""
     obstacle = obstacle_in(kernel.body) if order.allows_lanes else "their stores must keep order"
-    plan = (
-        _cheapest(kernel, obstacle, opt_level, may_sink=False)
-        if opt_level
-        else plan_kernel(kernel, 0)
-    )
+    if opt_level < 1:
+        plan = plan_kernel(kernel, opt_level)
+    else:
+        plan = _cheapest(kernel, obstacle, opt_level, may_sink=False)
     names = " and ".join(f"`{output.name}`" for output in order.outputs)
     how = "on one thread" if order.groups == 1 else "with threads only across the first axes"
     unless = ", unless the launch finds their spans apart" if order.offsets else ""
     plan.notes.append(
         f"workers may store to one element of {names}, so they run in order, {how}{unless}"
     )
-    return replace(plan, unfilled=overwritten_locals(plan.kernel), order=order)
+    return replace(plan, order=order)
 
 
 def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bool = True) -> Plan:
-    best, cost = _worker_by_worker(reuse_between_loops(kernel), opt_level)
+    scalar = reuse_between_loops(kernel)
+    best, cost = _worker_by_worker(scalar, opt_level)
     kernel = in_blocks(kernel, ALONE).kernel if opt_level >= 2 else kernel
     for plan, steps in () if obstacle else _ways_across_workers(kernel, may_sink):
         steps *= math.prod(map(extent, plan.kernel.grid[:-1]))
@@ -86,7 +86,8 @@ def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bo
     if best.workers is None:
         reason = obstacle or "neighbours use scattered elements, or there are too few"
         best.notes.insert(0, f"workers are not vectorised: {reason}")
-    return best
+    # Blocks hide that a loop covers a local tensor, so the worker is also asked without them.
+    return replace(best, unfilled=overwritten_locals(best.kernel) | overwritten_locals(scalar))
 
 
 def _worker_by_worker(kernel: Kernel, opt_level: int) -> tuple[Plan, float]:

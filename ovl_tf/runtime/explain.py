@@ -13,6 +13,7 @@ from ovl_tf.language.handles import Arguments, outputs_of, to_graph
 from ovl_tf.language.operators import keep_from_autograph
 from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.pipeline import check_opt_level, lower
+from ovl_tf.passes.sum_lengths import SHORT
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ def _report(program: Program, fusion_notes: Sequence[str], opt_level: int) -> Ke
     unit, lowered = emit_cpu_unit(program, opt_level), lower(program, opt_level)
     notes = [*fusion_notes, *(note for plan in unit.plans for note in plan.notes)]
     notes += [f"`{buffer.name}` is zeroed first" for buffer in lowered.zeroed]
+    if lowered.margins:
+        notes.append(f"a launch whose sums may pass {SHORT} terms has kernels of its own")
     if lowered.aliases:
         notes.append("in TensorFlow it copies nothing, unless an output would be misaligned")
     for kernel in lowered.program.kernels:

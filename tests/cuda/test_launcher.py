@@ -247,14 +247,17 @@ def test_threads_take_turns_when_local_tensors_are_large(gpu):
     assert calls(log, "cuMemAlloc")[-1]["bytes"] == threads * 4 * ((1 << 20) + 1) <= 256 << 20
 
 
-def test_deterministic_sums_give_each_thread_its_own_copy(gpu):
-    ids, x = np.zeros(100_000, np.int32), floats(100_000)
+@pytest.mark.parametrize(
+    ("terms", "dtype", "narrowing"), [(4096, np.float32, []), (100_000, np.float64, ["general"])]
+)
+def test_deterministic_sums_give_each_thread_its_own_copy(gpu, terms, dtype, narrowing):
+    ids, x = np.zeros(terms, np.int32), floats(terms)
     (result,) = gpu.run(symbolic(scattered, ids, x), deterministic=True)
     log = gpu.take_log()
-    assert variants(log) == ["narrow", "merge"]
+    assert variants(log) == ["narrow", "merge", *narrowing]
     threads = launches(log)[0]["blocks"] * launches(log)[0]["width"]
-    by_thread = np.pad(x, (0, -len(x) % threads)).reshape(-1, threads).cumsum(0)[-1]
-    assert (threads, result[0]) == (4096, by_thread.cumsum()[-1])
+    by_thread = np.pad(x, (0, -len(x) % threads)).reshape(-1, threads).cumsum(0, dtype)[-1]
+    assert (threads, result[0]) == (4096, np.float32(by_thread.cumsum()[-1]))
 
 
 def test_evaluate_and_profile(installed):

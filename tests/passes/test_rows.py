@@ -32,7 +32,8 @@ def twice_exponential(x, shifts_between=False):
 def test_a_later_loop_reuses_a_costly_result_that_has_not_changed(shifts_between):
     x = floats(3, 77)
     handle = twice_exponential(unknown(x), shifts_between=shifts_between)
-    assert code(handle).count("ovl::exp(") == 1 + shifts_between
+    _, *versions = code(handle).split("OVL_KERNEL")  # for short sums, and for long ones
+    assert [version.count("ovl::exp(") for version in versions] == [1 + shifts_between] * 2
     assert "ovl::fill" not in code(handle)
     expected = np.exp(x - shifts_between) / np.exp(x).sum(1, keepdims=True)
     np.testing.assert_allclose(ovl.evaluate(handle), expected, 1e-5)

@@ -88,7 +88,7 @@ def test_long_loops_of_one_worker_are_spread(size):
 
 
 def test_loops_keep_their_order_below_level_2():
-    assert report(standardise(unknown(floats(9))), opt_level=1).count("OVL_KERNEL") == 1
+    assert report(standardise(unknown(np.ones(9))), opt_level=1).count("OVL_KERNEL") == 1
 
 
 @pytest.mark.parametrize("axis", [None, 0, (0, 1), (1, 2)])

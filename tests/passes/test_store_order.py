@@ -16,9 +16,8 @@ from ovl_tf.runtime.evaluate import run_graph
 def on_a_grid(body, x):
     """Applies an operator that has a worker (i, j) for each element of `x`."""
 
-    @ovl.operator(
-        name=f"{body.__name__}{getattr(x, 'shape', ())}"
-    )  # so that known sizes stay known
+    # Under one name, sizes that change from call to call would become unknown.
+    @ovl.operator(name=f"{body.__name__}{x.shape if isinstance(x, np.ndarray) else None}")
     def operator(x):
         (i, j), y = ovl.position_in(x.shape), ovl.output_like(x)
         body(x, y, i, j)
