@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-import math
+import random
 import re
 from collections import defaultdict
 from types import SimpleNamespace
@@ -44,65 +44,7 @@ def assert_reported(mistake, apply):
     assert f'File "{__file__}", line {line}' in str(caught.value), str(caught.value)
 
 
-@raises(SyntaxError, "ovl.if_")
-def python_if(x, pos, y):
-    if x[pos] > 0:  # here
-        y[pos] = 1
-
-
-@raises(SyntaxError, "logical_and")
-def python_and(x, pos, y):
-    y[pos] = x[0] and x[1]  # here
-
-
-@raises(SyntaxError, r"\(0 < v\) & \(v < 1\)")
-def chained_comparison(x, pos, y):
-    y[pos] = 0 < x[pos] < 1  # here
-
-
-@raises(SyntaxError, "ovl.maximum")
-def python_max(x, pos, y):
-    y[pos] = max(x[pos], 0)  # here
-
-
-@raises(SyntaxError, "ovl.break_")
-def python_break(x, pos, y):
-    for i in ovl.arange(3):  # here
-        y[pos] = x[i]
-        break
-
-
-@raises(SyntaxError, "ovl.break_")
-def python_break_under_if(x, pos, y):
-    for k in range(3):
-        with ovl.if_(x[k] > 1):  # here
-            break
-        y[pos] = x[k]
-
-
-@raises(SyntaxError, "ovl.continue_")
-def python_continue_under_if(x, pos, y):
-    for i in ovl.arange(3):
-        with ovl.if_(x[i] > 1):  # here
-            continue
-        y[pos] = x[i]
-
-
-@raises(SyntaxError, "return")
-def python_return_under_if(x, pos, y):
-    with ovl.if_(x[pos] > 1):  # here
-        return
-    y[pos] = 1
-
-
-@raises(SyntaxError, "ovl.break_")
-def python_break_in_while(x, pos, y):
-    for _ in range(2):
-        with ovl.while_(lambda: x[pos] > 0):  # here
-            break
-
-
-@raises(SyntaxError, "inside an `ovl.arange`")
+@raises(SyntaxError, "inside a loop")
 def break_outside_loop(x, pos, y):
     ovl.break_()  # here
 
@@ -149,126 +91,22 @@ def shift_assign_to_number(x, pos, y):
     value <<= x[pos]  # here
 
 
-@raises(SyntaxError, "`value` is used outside")
+@raises(SyntaxError, "`value` cannot be read here")
 def value_outside_block(x, pos, y):
     with ovl.if_(x[pos] > 1):
         value = x[pos] * 2
     y[pos] = value  # here
 
 
-@raises(SyntaxError, "`i` is used outside")
-def index_outside_loop(x, pos, y):
-    for i in ovl.arange(3):
-        y[i] = 0
-    y[pos] = x[i]  # here
-
-
-@raises(SyntaxError, "s <<= value")
-def sum_read_after_loop(x, pos, y):
-    s = ovl.variable(0, x.dtype)
-    for i in ovl.arange(3):  # here
-        s = s + x[i]
-    y[pos] = s
-
-
-@raises(SyntaxError, "next pass")
-def sum_stored_inside_loop(x, pos, y):
-    s = 0
-    for i in ovl.arange(3):  # here
-        s = s + x[i]
-        y[i] = s
-
-
-@raises(SyntaxError, "`k` is assigned")
-def python_counter_in_loop(x, pos, y):
-    k = 0
-    for i in ovl.arange(3):  # here
-        y[k] = x[i]
-        k += 1
-
-
-@raises(SyntaxError, r"`sums\[0\]` is assigned")
-def sum_in_list(x, pos, y):
-    sums = [0.0]
-    for i in ovl.arange(3):  # here
-        sums[0] += x[i]
-        y[i] = sums[0]
-
-
-@raises(SyntaxError, "total")
-def sum_in_attribute(x, pos, y):
-    state = SimpleNamespace(total=x[0])
-    for i in ovl.arange(3):  # here
-        state.total = state.total + x[i]
-        y[i] = state.total
-
-
-@raises(SyntaxError, "total")
-def sum_in_closure(x, pos, y):
-    total = 0
-
-    def add(i):
-        nonlocal total
-        total = total + x[i]
-        y[i] = total
-
-    for i in ovl.arange(3):  # here
-        add(i)
-
-
-@raises(SyntaxError, "is assigned")
-def swapped_locals(x, pos, y):
-    old, new = ovl.zeros(1, x.dtype), ovl.zeros(1, x.dtype)
-    for i in ovl.arange(3):  # here
-        new[0] = old[0] + x[i]
-        old, new = new, old
-
-
-@raises(SyntaxError, "`v` is assigned")
-def rebinding_in_while(x, pos, y):
-    v = ovl.variable(x[pos])
-    with ovl.while_(lambda: v > 0):  # here
-        v = x[0] - 5
-
-
-@raises(SyntaxError, "ignore the condition")
-def conditional_constant(x, pos, y):
-    scale = 1.0
-    with ovl.if_(x[pos] > 1):  # here
-        scale = 2.0
-    y[pos] = x[pos] * scale
-
-
-@raises(SyntaxError, "ignore the condition")
-def conditional_choice(x, pos, y):
-    a, b = x[0], x[1]
-    with ovl.if_(a > b):
-        larger = a
-    with ovl.else_():  # here
-        larger = b
-    y[pos] = larger
-
-
-@raises(SyntaxError, "enumerate")
-def enumerated_arange(x, pos, y):
-    for k, i in enumerate(ovl.arange(3)):  # here
-        y[k] = x[i]
-
-
-@raises(SyntaxError, "sum in a variable")
-def arange_in_a_generator_expression(x, pos, y):
-    y[pos] = sum(1 for _ in ovl.arange(3))  # here
-
-
 @raises(SyntaxError, "best")
 def attribute_carried_from_none(x, pos, y):
     state = SimpleNamespace(best=None)
-    for i in ovl.arange(3):  # here
-        state.best = x[i] if state.best is None else ovl.maximum(state.best, x[i])
+    for i in ovl.arange(3):
+        state.best = x[i] if state.best is None else ovl.maximum(state.best, x[i])  # here
         y[i] = state.best
 
 
-@raises(SyntaxError, "next pass")
+@raises(SyntaxError, "`sums` is changed")
 def sum_in_a_defaultdict(x, pos, y):
     sums = defaultdict(float)
     for i in ovl.arange(3):  # here
@@ -281,34 +119,9 @@ def mixed_floats(x, pos, y):
     y[pos] = x[pos] + ovl.cast(x[pos], ovl.float64)  # here
 
 
-@raises(TypeError, "index value.*cast")
-def index_with_float(x, pos, y):
-    y[pos] = x[pos] * pos  # here
-
-
-@raises(TypeError, "int32 is used where float32.*cast")
-def wrong_destination(x, pos, y):
-    y[pos] = ovl.cast(x[pos], ovl.int32)  # here
-
-
-@raises(TypeError, "fractional.*cast")
-def fraction_with_integer(x, pos, y):
-    ovl.cast(x[pos], ovl.int32) * 0.5  # here
-
-
 @raises(TypeError, "300 does not fit")
 def constant_too_large(x, pos, y):
     y[pos] = ovl.cast(x[pos], ovl.uint8) < 300  # here
-
-
-@raises(TypeError, "needs a float")
-def exp_of_integer(x, pos, y):
-    ovl.exp(pos)  # here
-
-
-@raises(TypeError, "ovl's functions")
-def python_math(x, pos, y):
-    y[pos] = math.exp(x[pos])  # here
 
 
 @raises(TypeError, "must be an integer")
@@ -407,7 +220,7 @@ def negative_constant(x, pos, y):
     y[pos] = x[-1]  # here
 
 
-@raises(SyntaxError, "`states` grows")
+@raises(SyntaxError, "`states` is changed")
 def appending_in_a_loop(x, pos, y):
     states = [0]
     for i in ovl.arange(3):  # here
@@ -415,7 +228,7 @@ def appending_in_a_loop(x, pos, y):
         y[i] = states[-1]
 
 
-@raises(SyntaxError, "`terms` grows")
+@raises(SyntaxError, "`terms` is changed")
 def appending_under_a_condition(x, pos, y):
     terms = [x[pos]]
     with ovl.if_(pos == 1):  # here
@@ -423,19 +236,7 @@ def appending_under_a_condition(x, pos, y):
     y[pos] = sum(terms)
 
 
-@raises(SyntaxError, "`state.*total.*` is assigned")
-def carrying_in_a_slot(x, pos, y):
-    class State:
-        __slots__ = ("total",)
-
-    state = State()
-    state.total = 0
-    for i in ovl.arange(3):  # here
-        state.total = state.total + x[i]
-        y[i] = state.total
-
-
-@raises(SyntaxError, r"`weights\[1\]` is assigned")
+@raises(SyntaxError, "`weights` is changed")
 def changing_an_array_under_a_condition(x, pos, y):
     weights = np.array([np.nan, 1])
     with ovl.if_(pos == 1):  # here
@@ -443,40 +244,22 @@ def changing_an_array_under_a_condition(x, pos, y):
     y[pos] = weights[1]
 
 
-@raises(SyntaxError, r"`index\[0\]` is assigned")
-def carrying_one_member_after_assigning_another(x, pos, y):
-    index = [0, 0]
-    for i in ovl.arange(3):  # here
-        index[1] = i
-        y[index[1]] = x[index[0]]
-        index[0] = i
-
-
-@raises(SyntaxError, r"`index\[0\]` is assigned")
-def assigning_the_members_in_turn(x, pos, y):
-    index = [0, 0]
-    for axis in range(2):
-        with ovl.if_(pos == axis):  # here
-            index[axis] = 1
-            y[pos] = x[sum(index)]
-
-
-@raises(SyntaxError, "taken from `weights`.*next pass")
+@raises(SyntaxError, "`weights` is used inside")
 def advancing_an_iterator_in_a_loop(x, pos, y):
     weights = iter([1, 2, 3])
-    for i in ovl.arange(3):  # here
-        y[i] = x[i] * next(weights)
+    for i in ovl.arange(3):
+        y[i] = x[i] * next(weights)  # here
 
 
-@raises(SyntaxError, "taken from `weights`.*ignore the condition")
+@raises(SyntaxError, "`weights` is used inside")
 def advancing_a_generator_under_a_condition(x, pos, y):
     weights = (2**k for k in range(3))
-    with ovl.if_(x[pos] > 1):  # here
-        next(weights)
+    with ovl.if_(x[pos] > 1):
+        next(weights)  # here
     y[pos] = next(weights)
 
 
-@raises(SyntaxError, "taken from `weights`")
+@raises(SyntaxError, "`weights` is changed")
 def popping_in_a_loop(x, pos, y):
     weights = [1, 2, 3]
     for i in ovl.arange(3):  # here
@@ -490,12 +273,6 @@ def indices(count):
 def elements(x):
     for i in indices(x.shape[0]):
         yield x[i]
-
-
-@raises(SyntaxError, "enumerate")
-def enumerated_generator(x, pos, y):
-    for k, i in enumerate(indices(3 if x.rank else 1)):  # here
-        y[k] = x[i]
 
 
 @raises(SyntaxError, "zip")
@@ -528,16 +305,101 @@ class Unless:
         self.block.__exit__(*exception)
 
 
-@raises(SyntaxError, "ovl.continue_")
-def python_continue_out_of_a_context_manager(x, pos, y):
-    for i in ovl.arange(3):
-        with positive(x[i]):  # here
-            continue
-        y[pos] = x[i]
+@raises(SyntaxError, "`value` cannot be read here.*on some paths only")
+def name_set_on_one_arm(x, pos, y):
+    if x[pos] > 1:
+        value = 2
+    y[pos] = value  # here
 
 
-@raises(SyntaxError, "return")
-def python_return_out_of_a_context_manager(x, pos, y):
-    with Unless(x[pos] > 1):  # here
-        return
-    y[pos] = 1
+@raises(SyntaxError, "`value` cannot be read here.*float64 or float32")
+def name_of_two_widths(x, pos, y):
+    value = x[pos]
+    if value > 1:
+        value = ovl.cast(value, ovl.float64)
+    y[pos] = value  # here
+
+
+@raises(SyntaxError, "`mode` cannot be read here.*str")
+def string_chosen_by_a_worker(x, pos, y):
+    mode = "low"
+    if x[pos] > 1:
+        mode = "high"
+    y[pos] = len(mode)  # here
+
+
+@raises(SyntaxError, "`table` is changed inside the block")
+def new_key_under_a_condition(x, pos, y):
+    table = {}
+    if x[pos] > 1:  # here
+        table["large"] = 1
+    y[pos] = len(table)
+
+
+@raises(SyntaxError, "`random` is used inside a traced block")
+def random_draw_in_a_loop(x, pos, y):
+    for i in range(pos[0]):
+        y[i] = random.random()  # here
+
+
+@raises(SyntaxError, "`rng` is used inside a traced block")
+def numpy_draw_under_a_condition(x, pos, y):
+    rng = np.random.default_rng(0)
+    if x[pos] > 1:
+        y[pos] = rng.normal()  # here
+
+
+@raises(SyntaxError, "cannot go into a list")
+def counting_a_loops_items(x, pos, y):
+    y[pos] = len(list(elements(x)))  # here
+
+
+@raises(ValueError, "more than 20,000 operations")
+def endless_loop(x, pos, y):
+    total = x[pos]
+    while True:
+        total += 1  # here
+
+
+@raises(SyntaxError, "`try`-`finally`")
+def break_past_finally(x, pos, y):
+    for i in range(pos[0]):
+        try:
+            if x[i] > 1:
+                break  # here
+        finally:
+            y[pos] = i
+
+
+@raises(SyntaxError, "half traced")
+def exception_caught_outside_its_branch(x, pos, y):
+    try:
+        if x[pos] > 1:  # here
+            y[pos] = {}["missing"]
+    except KeyError:
+        y[pos] = 1
+
+
+@raises(SyntaxError, "cannot translate.*library")
+def sorting_traced_values(x, pos, y):
+    y[pos] = sorted([x[0], x[1]])[0]  # here
+
+
+@raises(TypeError, "cannot index a list")
+def list_indexed_by_a_worker(x, pos, y):
+    y[pos] = [1, 2, 3][pos[0]]  # here
+
+
+@raises(TypeError, "must be an integer.*`//`")
+def quotient_as_an_index(x, pos, y):
+    y[pos] = x[pos / 2]  # here
+
+
+@raises(TypeError, "int64 is needed.*`//`")
+def quotient_stored_in_an_integer(x, pos, y):
+    ovl.zeros(1, ovl.int64)[0] = pos / 2  # here
+
+
+@raises(TypeError, "float32 is used where int32.*cast")
+def wrong_destination(x, pos, y):
+    ovl.zeros(1, ovl.int32)[0] = x[pos]  # here

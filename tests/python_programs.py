@@ -1,7 +1,7 @@
 """Seeded random functions in plain Python, which Python itself can run to give the right answer.
 
-`worker(x, ids, out, i)` reads row `i` of floats `x[n, m]` and small integers `ids[n, m]`, and writes
-that row of `out`. Its numbers stay small, and its floats are sums of few powers of two.
+`worker(x, ids, out, i)` reads row `i` of floats `x[n, m]` and small integers `ids[n, m]`, and
+writes that row of `out`. Its numbers stay small, and its floats are sums of few powers of two.
 """
 
 import random
@@ -114,7 +114,8 @@ class Writer:
         item = self.test(inner, 0) if name in ("any", "all") else self.real(inner, 1)
         clause = self.pick("", "", lambda: f" if {self.test(inner, 0)}")
         default = ", default=1" if name in ("min", "max") else ""
-        return f"{name}(({item} for {k} in {self.pick('range(m)', 'positive(x, i)')}{clause}){default})"
+        items = self.pick("range(m)", "positive(x, i)")
+        return f"{name}(({item} for {k} in {items}{clause}){default})"
 
     def test(self, scope, depth=2):
         relation = self.pick("<", "<=", ">", ">=", "==", "!=")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from differentiable import assert_gradient_is_right, gradient_graph, graph_of, interpreted
 from index_programs import EXTREMES, Trusting, indexing
+from python_programs import as_operator, python_inputs, python_worker, run_in_python
 from random_programs import random_graph, random_inputs, random_operator
 from shaped_programs import shaped_inputs, shaped_operator
 from symbolic import unknown
@@ -46,6 +47,14 @@ def assert_same(found, expected):
 def fresh(seed, wrap=lambda array: array, may_fail=False, longest=20):
     operator = ovl.operator(name=f"fuzz{seed}")(random_operator.function)  # one that never settled
     return operator(*map(wrap, random_inputs(seed, longest)), seed=seed, may_fail=may_fail)
+
+
+@INTERPRETED
+def test_plain_python_means_what_it_means_to_python(seed, tmp_path):
+    worker, inputs = python_worker(seed, tmp_path), python_inputs(seed)
+    outs = as_operator(worker)(*(map(unknown, inputs) if seed % 2 else inputs))
+    found = ovl.evaluate(outs, "python" if seed % 3 else "cpp")
+    np.testing.assert_array_equal(found, run_in_python(worker, *inputs))
 
 
 @COMPILED

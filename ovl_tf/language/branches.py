@@ -109,10 +109,14 @@ class Branch(OpenBlock):
         trace.scope.sees |= live.sees
         live.items = []
 
+    def _place(self) -> int:
+        items = self._trace.scope.items
+        return next(k for k in reversed(range(len(items))) if items[k] is self.node)
+
     def reopen(self, changes: Snapshot) -> None:
         """Goes back into the second arm, and takes along all that was traced since the join."""
         trace, items, otherwise = self._trace, self._trace.scope.items, self.node.otherwise
-        place = 1 + next(k for k in reversed(range(len(items))) if items[k] is self.node)
+        place = 1 + self._place()
         trace.move(items[place:], otherwise)
         del items[place:]
         self._edges = self._edges[: not self.node.then.is_dead]
@@ -135,9 +139,9 @@ class Branch(OpenBlock):
         cost = sum(s.primitive.cost if isinstance(s, Compute) else math.inf for s in statements)
         are_plain = all(is_number(v) and not hasattr(type(v), "_buffer") for v in values)
         if cost <= _MAX_SPECULATED_COST and are_plain and not is_same(*values):
+            del trace.scope.items[self._place()]
             for arm in self.node[1:]:
                 trace.move(arm.items, trace.scope)
-                arm.items = []
             return where(TracedTerm(self.node.condition, bool_), *values)
         place = Cell(None), "if ... else"
         chosen = join_values(trace, values, ends, self._start, self, place)
@@ -147,7 +151,7 @@ class Branch(OpenBlock):
 
 def branch(test: Any) -> Branch | Decided:
     if type(test) is Size and not test.has_value:
-        # Where the arms cannot be joined, sizes that are compared for equality can be assumed equal.
+        # If the arms cannot be joined, sizes that are compared for equality are assumed equal.
         site = None if test.assumption() is None else current().guess()
         if site is not None or test.assumption() is None:
             return Branch(test, site=site)
@@ -196,8 +200,9 @@ def connect(is_and: bool, left: Any, *others: Callable[[], Any]) -> Any:
 def _connect_traced(is_and: bool, left: Any, other: Callable[[], Any]) -> Any:
     right = functools.cache(other)
     settled = (not is_and) if _is_bool(left) else left
-    first, second = (right, lambda: settled) if is_and else (lambda: settled, right)
-    result = Branch(left).choose(first(), second)
+    fork = Branch(left)
+    fork.is_operand = True
+    result = fork.choose(right(), lambda: settled) if is_and else fork.choose(settled, right)
     if not (_is_bool(left) and _is_bool(right())):
         return result
     if type(left) is Size and right().__class__ is bool:  # so that a launch can check it

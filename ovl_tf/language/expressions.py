@@ -14,7 +14,7 @@ Node = TypeVar("Node", bound=ast.AST)
 
 
 def located(node: Node, like: Any) -> Node:
-    """Puts each part of `node` that has no line on that of the part around it, or else of `like`."""
+    """Gives each part of `node` with no line that of the part around it, or else of `like`."""
     pending: list[tuple[Any, Any]] = [(node, like)]
     while pending:
         part, around = pending.pop()

@@ -13,9 +13,9 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ovl_tf.ir import primitives as p
-from ovl_tf.ir.nodes import Value
+from ovl_tf.ir.nodes import Buffer, Value
 from ovl_tf.ir.types import DType
-from ovl_tf.language import sourceless
+from ovl_tf.language import prelude, sourceless
 from ovl_tf.language.adoption import adopt
 from ovl_tf.language.frames import has_no_source, is_library_class
 from ovl_tf.language.joins import Maybe, Unset
@@ -137,11 +137,13 @@ def copied(value: Any, writes_back: bool = True) -> Any:
 def bound(value: Any, name: str) -> Any:
     """What `name` holds after `value` is assigned to it. The IR takes the user's names."""
     value = copied(value)
+    if sys._getframe(1).f_globals is vars(prelude):
+        return value
     if type(value) is Position and len(value) == 1:
         bound(value[0], name)
     elif type(value) in (Scalar, Variable, Tensor):
         definition = value._traced.operand if type(value) is Scalar else value._buffer
-        if isinstance(definition, Value) or type(value) is not Scalar:
+        if isinstance(definition, (Value, Buffer)):
             definition.name = definition.name or name
     return value
 

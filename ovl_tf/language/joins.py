@@ -117,7 +117,7 @@ class _Fixed:
 class _Group:
     """A tuple, a list, a dictionary, a Maybe or a Choice."""
 
-    kind: type
+    kind: Any
     keys: tuple[Any, ...]
     parts: tuple[Layout, ...]
 
@@ -168,6 +168,8 @@ def layout_of(values: Sequence[Any], is_firm: bool = False, scope: Scope | None 
         raise UnjoinableError(next(value for value in values if type(value) is Unset))
     if all(map(is_number, values)):
         return _number(values, is_firm)
+    kind: type
+    keys: tuple[Any, ...]
     if Maybe in kinds:
         kind, keys = Maybe, (next(value.message for value in values if type(value) is Maybe),)
     elif kinds <= {Tensor, Choice}:
@@ -178,9 +180,7 @@ def layout_of(values: Sequence[Any], is_firm: bool = False, scope: Scope | None 
             raise UnjoinableError(f"a {kind.__name__} that is also changed in place")
     else:
         found = dict.fromkeys(map(_describe, values))
-        raise UnjoinableError(
-            " or ".join(found) if len(found) > 1 else f"more than one {[*found][0]}"
-        )
+        raise UnjoinableError(("more than one " if len(found) == 1 else "") + " or ".join(found))
     columns = zip(
         *(_parts(value, _Group(kind, keys, ()), is_dry=True) for value in values), strict=True
     )
@@ -207,19 +207,18 @@ def _number(values: Sequence[Any], is_firm: bool) -> _Number:
     return _Number(dtype, kind, any(type(value) is Variable for value in values))
 
 
-def _tensors(values: Sequence[Any], scope: Scope | None) -> tuple[Buffer, ...]:
+def _tensors(values: Sequence[Any], scope: Scope | None) -> tuple[_Fixed, ...]:
     tensors = {t._buffer: t for value in values for t in getattr(value, "tensors", [value])}
     if len({(t.dtype, t._buffer.shape) for t in tensors.values()}) > 1:
         raise UnjoinableError("tensors of different types")
     if not all(current().sees(buffer, scope) for buffer in tensors):
         raise UnjoinableError("a local tensor that ends with the block")
-    return tuple(_Fixed(tensor) for tensor in tensors.values())  # type: ignore[misc]
+    return tuple(_Fixed(tensor) for tensor in tensors.values())
 
 
 def _is_group(value: Any) -> bool:
-    return (type(value) is dict or issubclass(type(value), (tuple, list))) and len(
-        value
-    ) <= _MAX_ITEMS
+    is_container = type(value) is dict or issubclass(type(value), (tuple, list))
+    return is_container and len(value) <= _MAX_ITEMS
 
 
 def _keys(value: Any) -> tuple[Any, ...]:
@@ -344,8 +343,8 @@ class Slot:
         if is_old or any(twin is not built for twin in twins):
             message = (
                 f"{holder.describe(key)} is one of several {type(built).__name__}s after the block "
-                f"at {self._block.location}, and one of them is later changed in place. Use tuples, "
-                "or assign the items of one list."
+                f"at {self._block.location}, and one of them is later changed in place. Use "
+                "tuples, or assign the items of one list."
             )
             for shared in map(holder_for, (built, *sources, *twins)):
                 state.shared.setdefault(id(shared.thing), (shared, shared.read(), message))
@@ -418,6 +417,11 @@ def join(trace: Trace, edges: Sequence[Edge], start: Cursor, block: OpenBlock) -
             continue
         for key in dict.fromkeys(itertools.chain(*versions)):
             values = [contents.get(key, MISSING) for contents in versions]
+            if block.is_operand and any(map(is_number, values)):
+                absent = Maybe(
+                    0, False, f"{holder.describe(key)} is read, but its `:=` was skipped"
+                )
+                values = [absent if v is MISSING or type(v) is Unset else v for v in values]
             joined[key] = join_values(
                 trace, values, [e.end for e, _ in paths], start, block, (holder, key)
             )

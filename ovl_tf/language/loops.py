@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import GeneratorType
-from typing import Any
+from typing import Any, NoReturn
 
 from ovl_tf.errors import OperatorSyntaxError, OperatorTypeError, OperatorValueError
 from ovl_tf.ir import primitives as p
@@ -88,7 +88,8 @@ class Range(Sequence[Any]):
 def make_range(*arguments: Any) -> Any:
     if not 1 <= len(arguments) <= 3 or not any(isinstance(x, Arithmetic) for x in arguments):
         return range(*arguments)
-    return Range(*(0, *arguments, 1)[len(arguments) > 1 :][:3])
+    start, stop, step = (0, *arguments, 1)[len(arguments) > 1 :][:3]
+    return Range(start, stop, step)
 
 
 class _Arange(Range):
@@ -117,14 +118,15 @@ def arange(start: Any, stop: Any = None, step: Any = 1) -> Range:
     bounds = [adapt(as_term(x), int64, widen=True) for x in (start, stop, step)]
     if bounds[2] == _ZERO:
         raise OperatorValueError("the step of a range must not be zero.", here())
-    return _Arange(*(Scalar(TracedTerm(bound, int64, Kind.INDEX)) for bound in bounds))
+    start, stop, step = (Scalar(TracedTerm(bound, int64, Kind.INDEX)) for bound in bounds)
+    return _Arange(start, stop, step)
 
 
-def _refuse_consumer(trace: Trace) -> Any:
+def _refuse_consumer(trace: Trace) -> NoReturn:
     trace.refuse(
         "a loop or a branch of the kernel is traced once, so its items cannot go into a list, "
-        "`zip` or the like. Use it in a `for` statement, or in `sum`, `min`, `max`, `any` or `all`, "
-        "and compute any other index from the loop's own.",
+        "`zip` or the like. Use it in a `for` statement, or in `sum`, `min`, `max`, `any` or "
+        "`all`, and compute any other index from the loop's own.",
         next(location_of(frame) for frame in stack() if not is_generator(frame)),
         trace.blocks[-1].site if trace.blocks else None,
     )
@@ -142,7 +144,7 @@ def _iterator(iterable: Any, carried: Sequence[Holder]) -> Iterator[Any]:
         return iterable.indices(carried)
     if isinstance(iterable, Tensor) and iterable.rank:
         return (iterable[k] for k in Range(0, iterable.shape[0], 1).indices(carried))
-    return iter(iterable)
+    return iter(iterable)  # type: ignore[no-any-return]
 
 
 def _pull(trace: Trace, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -236,11 +238,16 @@ class For(_Statement):
 class While(_Statement):
     """Python runs the passes for as long as it can tell the outcome of the test."""
 
-    def __iter__(self) -> Iterator[None]:
-        trace, frame = self._trace, self._frame
+    def __init__(self, frame: Frame, names: Names) -> None:
+        super().__init__(frame, names)
+        self._ended = Region(frame.trace)  # left when the test fails
         self._loop: TracedLoop | None = None
         self._site: Site = None
         self._is_traced = self._is_over = False
+        self._effects = 0, 0  # the stores and changes that were made before the test
+
+    def __iter__(self) -> Iterator[None]:
+        trace, frame = self._trace, self._frame
         while not self._is_traced:
             self._effects = trace.stores, trace.state.changes
             yield from self._pass(None)
@@ -253,10 +260,6 @@ class While(_Statement):
         for _ in self._loop.passes():
             yield from self._pass(None)
         return self._ended.end()
-
-    def __init__(self, frame: Frame, names: Names) -> None:
-        super().__init__(frame, names)
-        self._ended = Region(frame.trace)  # left when the test fails
 
     def test(self, value: Any) -> bool:
         trace = self._trace

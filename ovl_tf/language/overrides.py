@@ -92,14 +92,15 @@ def _log(value: Any, base: Any = None) -> Any:
 def pick(is_greatest: bool, first: Any, second: Any) -> Any:
     """Python's `max` or `min` of two, which is the first unless the second beats it."""
     extremum = f.maximum if is_greatest else f.minimum
-    if first.__class__ is second.__class__ is int and Size in (type(first), type(second)):
+    is_size = type(first) is Size or type(second) is Size
+    if is_size and first.__class__ is second.__class__ is int:
         return extremum(first, second)
     if not (is_traced(first) or is_traced(second)):
         beats = second > first if is_greatest else second < first
         return choose(beats, lambda: second, lambda: first)
     if _is_ours(second) and is_fractional(as_term(second)):
         second = f.where(f.isnan(second), -math.inf if is_greatest else math.inf, second)
-    elif second != second if not _is_ours(second) else False:
+    elif not _is_ours(second) and math.isnan(second):
         return first
     return extremum(first, second)
 
@@ -111,6 +112,10 @@ def _stand_in(value: Any) -> Any:
     if type(value) is not Scalar or (value._traced.kind is Kind.TYPED and value.dtype is not bool_):
         return value
     return False if value.dtype is bool_ else 0.0 if value.dtype.is_float else 0
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    return isinstance(value, kinds) or isinstance(_stand_in(value), kinds)
 
 
 def _locals() -> dict[str, Any]:
@@ -151,6 +156,10 @@ def _any_of(wanted: bool, tests: Iterable[Any]) -> Any:
     return functools.reduce(
         operator.or_ if wanted else operator.and_, map(as_test, tests), not wanted
     )
+
+
+def _quantify(wanted: bool, lazily: Callable[[Any], Any], tests: Iterable[Any]) -> Any:
+    return adopt(lazily)(tests) if _is_lazy(tests) else _any_of(wanted, tests)
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -208,26 +217,11 @@ def _define_overrides() -> None:
         for function, ours in table.items():
             _override(function, ours, needs)
 
-    _override(
-        max,
-        functools.partial(prelude.extreme, functools.partial(pick, True), operator.gt),
-        _holds_ours,
-    )
-    _override(
-        min,
-        functools.partial(prelude.extreme, functools.partial(pick, False), operator.lt),
-        _holds_ours,
-    )
-    _override(
-        any,
-        lambda xs: adopt(prelude.any_)(xs) if _is_lazy(xs) else _any_of(True, xs),
-        _holds_ours,
-    )
-    _override(
-        all,
-        lambda xs: adopt(prelude.all_)(xs) if _is_lazy(xs) else _any_of(False, xs),
-        _holds_ours,
-    )
+    for extreme, beats in ((max, operator.gt), (min, operator.lt)):
+        better = functools.partial(pick, extreme is max)
+        _override(extreme, functools.partial(prelude.extreme, better, beats), _holds_ours)
+    _override(any, functools.partial(_quantify, True, prelude.any_), _holds_ours)
+    _override(all, functools.partial(_quantify, False, prelude.all_), _holds_ours)
     _override(functools.reduce, prelude.reduce, _holds_ours)
     _override(map, prelude.map_, _holds_ours)
     _override(filter, prelude.filter_, _holds_ours)
@@ -237,11 +231,7 @@ def _define_overrides() -> None:
     _override(enumerate, prelude.enumerate_, _is_lazy)
     _override(itertools.chain, prelude.chain, _is_lazy)
     _override(len, lambda x: x.shape[0] if isinstance(x, Tensor) and x.rank else len(x), _is_ours)
-    _override(
-        isinstance,
-        lambda x, kinds: isinstance(x, kinds) or isinstance(_stand_in(x), kinds),
-        _is_ours,
-    )
+    _override(isinstance, _is_instance, _is_ours)
     _override(type, lambda x: type(_stand_in(x)), _is_ours)
     OVERRIDES[id(locals)] = _locals
 

@@ -22,6 +22,7 @@ from ovl_tf.language.typing_rules import (
     as_term,
     common_type,
     compute,
+    has_negative,
     is_fractional,
     whole_form,
 )
@@ -36,9 +37,8 @@ def operate(primitive: Primitive, *values: Any) -> Scalar:
             f"`{primitive}` needs an integer, not {dtype}. Convert with `ovl.cast(value, dtype)`.",
             here(),
         )
-    if dtype is uint64 and primitive not in MODULAR:
-        if any(type(term) is not TracedTerm and term < 0 for term in terms):
-            raise OperatorTypeError(f"`{primitive}` got uint64 and a negative number.", here())
+    if dtype is uint64 and primitive not in MODULAR and has_negative(terms):
+        raise OperatorTypeError(f"`{primitive}` got uint64 and a negative number.", here())
     arguments = [adapt(term, dtype, widen=kind is Kind.INDEX) for term in terms]
     if primitive is primitives.DIVIDE and not any(map(is_fractional, terms)):
         _check_integer_domain(primitive, adapt(terms[-1], _own_dtype(terms[-1])))

@@ -45,13 +45,8 @@ def remember(function: Any) -> None:
         _read(function.__code__.co_filename, function.__globals__)
         for name in function.__code__.co_names:
             thing = function.__globals__.get(name)
-            scope = (
-                vars(thing)
-                if type(thing) is ModuleType
-                else getattr(thing, "__globals__", {})
-                if type(thing) is FunctionType
-                else {}
-            )
+            scope = thing.__globals__ if type(thing) is FunctionType else {}
+            scope = vars(thing) if type(thing) is ModuleType else scope
             if isinstance(file := scope.get("__file__"), str) and not is_library(file):
                 _read(file, scope)
 
@@ -143,7 +138,8 @@ def _definitions(text: str, file: str) -> list[Definition]:
         return []
     imported = (n for n in own_nodes(module.body) if isinstance(n, (ast.Import, ast.ImportFrom)))
     imports = [name for name in assigned_in(imported) if name != "*"]
-    found, pending = [], [(module, "_")]
+    found = []
+    pending: list[tuple[ast.AST, str]] = [(module, "_")]
     while pending:
         node, class_name = pending.pop()
         if isinstance(node, (ast.FunctionDef, ast.Lambda)):

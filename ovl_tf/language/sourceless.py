@@ -112,24 +112,12 @@ def note_deeply(trace: Trace, things: Mapping[str, Any], born: int | None) -> No
         elif issubclass(kind, (*CONTAINERS, tuple)):
             if not isinstance(thing, tuple):
                 state.note(thing, state.clock, name, state.birth(thing) or born)
-            inner = (
-                thing.values()
-                if isinstance(thing, dict)
-                else thing
-                if isinstance(thing, (list, tuple, deque))
-                else ()
-            )
+            if isinstance(thing, (dict, list, tuple, deque)):
+                inner = thing.values() if isinstance(thing, dict) else thing
         elif _has_own_attributes(thing):
             state.note_attributes(thing, state.clock, name, born)
-            members = getattr(thing, "__dict__", {})
-            inner = [
-                *(
-                    item
-                    for key, item in members.items()
-                    if not key.endswith("__") or callable(item)
-                ),
-                kind,
-            ]
+            members = getattr(thing, "__dict__", {}).items()
+            inner = [kind, *(x for key, x in members if not key.endswith("__") or callable(x))]
         pending += ((name, item) for item in inner)
 
 
@@ -225,13 +213,14 @@ def refuse_jumps(trace: Trace, entries: Mapping[FrameType, tuple[int, Location]]
         if start != frame.f_lasti and _is_jumping(frame.f_code, frame.f_lasti):
             trace.refuse(
                 "Python's `break`, `continue` or `return` leaves this block in a function that has "
-                "no source. Call `ovl.break_()` or `ovl.continue_()`, or put the function in a file.",
+                "no source. Call `ovl.break_()` or `ovl.continue_()`, or put the function in a "
+                "file.",
                 location,
             )
 
 
 def _is_jumping(code: CodeType, offset: int) -> bool:
-    """Whether the `with` that is exiting here goes on otherwise than after a swallowed exception."""
+    """Whether the `with` that exits here goes on otherwise than after a swallowed exception."""
     steps = [
         i
         for i in dis.get_instructions(code)

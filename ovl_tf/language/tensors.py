@@ -132,8 +132,8 @@ class Tensor(Arithmetic, HasTensorType):
         dim, size = as_dim(item), self._buffer.shape[axis]
         if False in (current().decide(dim, ">="), current().decide(size - 1 - dim, ">=")):
             raise OperatorIndexError(
-                f"index {size_of(dim)!r} is out of range for axis {axis} of {self._describe()}, of shape "
-                f"{self.shape}. Indices count from 0, and the last one is `size - 1`, not -1.",
+                f"index {size_of(dim)!r} is out of range for axis {axis} of {self._describe()}, of "
+                f"shape {self.shape}. Indices count from 0, and the last is `size - 1`, not -1.",
                 here(),
             )
         return dim_operand(dim)

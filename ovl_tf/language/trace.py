@@ -56,6 +56,7 @@ class OpenBlock:
     site: Site = None  # if Python could have run it instead
     snapshot: Snapshot = {}  # noqa: RUF012  # of Python's state when it began, if one was taken
     tests_sizes = False  # so not every launch gets to what is inside
+    is_operand = False  # of `and` or `or`, whose `:=` is mostly read only where it ran
 
     @property
     def since(self) -> int:

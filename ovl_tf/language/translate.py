@@ -49,8 +49,8 @@ def _translate(code: CodeType, scope: dict[str, Any]) -> CodeType | None:
             return None
     if new.co_freevars != code.co_freevars:
         return None
-    names = {"co_qualname": code.co_qualname} if hasattr(code, "co_qualname") else {}
-    return _linked(new.replace(co_name=code.co_name, **names))
+    names = {key: getattr(code, key) for key in ("co_name", "co_qualname") if hasattr(code, key)}
+    return _linked(new.replace(**names))
 
 
 def _linked(code: CodeType) -> CodeType:
@@ -113,8 +113,8 @@ for ITEM in LOOP:
 class _Statements(Expressions):
     def __init__(self, node: source.Function, free: Sequence[str]) -> None:
         if isinstance(node, ast.Lambda):
-            body = [located(ast.Return(node.body), node.body)]
-            node = located(ast.FunctionDef("_", node.args, body, [], None), node)  # type: ignore[call-overload]
+            body: list[ast.stmt] = [located(ast.Return(node.body), node.body)]
+            node = located(ast.FunctionDef("_", node.args, body, [], None), node)
         self._node: Any = node
         self._free = free
         declarations = [

@@ -119,6 +119,10 @@ def is_fractional(term: Term) -> bool:
     return term.dtype.is_float if isinstance(term, TracedTerm) else isinstance(term, float)
 
 
+def has_negative(terms: Sequence[Term]) -> bool:
+    return any(not isinstance(term, TracedTerm) and term < 0 for term in terms)
+
+
 def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kind]:
     """The dtype in which `primitive` works on these terms."""
     traced = [term for term in terms if isinstance(term, TracedTerm)]
@@ -142,9 +146,8 @@ def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kin
     dtype = _shared_dtype(primitive, firm)
     # Wrapping an operand first changes no sum or product, but it would change a comparison.
     if primitive not in MODULAR and dtype is not uint64:
-        is_negative = any(type(term) is not TracedTerm and term < 0 for term in terms)
         may_not_fit = primitive.gives_bool or dtype.size < 4 or not dtype.is_signed
-        if (is_negative and not dtype.is_signed) or (Kind.WEAK in kinds and may_not_fit):
+        if (has_negative(terms) and not dtype.is_signed) or (Kind.WEAK in kinds and may_not_fit):
             return int64, Kind.INDEX
     return dtype, Kind.TYPED
 

@@ -64,6 +64,7 @@ def lstm_cell(
                 value = zoneout * old[row, unit] + (1 - zoneout) * value
             new[row, unit] = value
 
+    unit: Any
     if "c_scale" not in named:
         row, unit = ovl.position_in(c.shape)
         state, o = _gates(

@@ -24,6 +24,7 @@ from ovl_tf.ir.nodes import (
     Store,
     Value,
     stored_buffers,
+    walk,
 )
 from ovl_tf.ir.primitives import Primitive
 from ovl_tf.ir.types import DType
@@ -48,6 +49,7 @@ class Builder:
     def append(self, statement: Statement) -> None:
         """Takes a statement as it is. It must store to no variable that this builder has seen."""
         self._statements.append(statement)
+        self._see((statement,))
 
     def definition(self, operand: Operand) -> Compute | None:
         return self._definitions.get(operand)
@@ -76,6 +78,7 @@ class Builder:
         if result is None:
             result = Value(buffer.dtype.computed, name)
             self._statements.append(Load(result, buffer, index, location))
+            self._unseen.pop(buffer, None)
             if buffer.is_variable or buffer.role is not Role.LOCAL:
                 self._known[key] = result
         return result
@@ -126,14 +129,13 @@ class Builder:
     @contextlib.contextmanager
     def block(self, changing: Iterable[Buffer] = ()) -> Iterator[list[Statement]]:
         """Collects statements. A loop's body names the buffers that earlier passes may change."""
-        outer, self._statements = self._statements, []
-        self._unseen.clear()
+        outer = self._statements, self._unseen
+        self._statements, self._unseen = [], {}
         with self._known.scope():
             self._forget(changing)
             yield self._statements
         self._statements[:] = [s for s in self._statements if s not in self._withdrawn]
-        self._unseen.clear()
-        self._statements = outer
+        self._statements, self._unseen = outer
 
     @contextlib.contextmanager
     def loop_body(self) -> Iterator[list[Statement]]:
@@ -157,17 +159,22 @@ class Builder:
         if not arms[0] and arms[1]:
             condition, arms = self.compute(p.INVERT, condition), (arms[1], ())
         if arms[0]:
-            self._statements.append(If(condition, *arms))
+            self.append(If(condition, *arms))
             self._forget(stored_buffers(arms[0] + arms[1]))
 
     def loop(
         self, index: Value, count: Operand, body: Iterable[Statement], running: Buffer | None = None
     ) -> None:
         loop = Loop(index, count, tuple(body), running)
-        self._statements.append(loop)
+        self.append(loop)
         self._forget(stored_buffers(loop.body))
 
+    def _see(self, block: Block) -> None:
+        for s in walk(block) if self._unseen else ():
+            buffer = s.running if isinstance(s, Loop) else getattr(s, "buffer", None)
+            if buffer is not None:
+                self._unseen.pop(buffer, None)
+
     def _forget(self, buffers: Iterable[Buffer]) -> None:
-        self._unseen.clear()
         for buffer in buffers:
             self._known[self._key(buffer)] = None

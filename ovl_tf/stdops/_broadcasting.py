@@ -21,7 +21,7 @@ from ovl_tf.stdops._arguments import require_equal
 
 def _is_one(size: Any) -> bool:
     """A size that is unknown until launch is not taken to be 1."""
-    return size.has_value and size == 1
+    return bool(size.has_value and size == 1)
 
 
 def _broadcast_shape(tensors: dict[str, Any]) -> list[Any]:

@@ -65,9 +65,7 @@ def test_comparisons_in_the_kernel_assume_nothing():
     assert results == [7, 1, 2]
 
 
-@pytest.mark.parametrize(
-    "use", [range, math.sqrt, bool, lambda n: 1 if n < 5 else 2, lambda n: max(n, 1), int]
-)
+@pytest.mark.parametrize("use", [lambda n: [0] * n, lambda n: list(range(n)), hash, np.arange])
 def test_what_python_cannot_be_told(use):
     with pytest.raises((TypeError, ValueError), match=r"(?s)ovl.arange.*test_dimensions.py"):
         filled_with(lambda x, _: use(x.shape[0]))(unknown(ramp(3)))
@@ -144,3 +142,34 @@ def test_known_settled_and_unknown_sizes_compute_alike(value, expected):
     for n in (5, 4, 6, 7):
         for x in (ramp(n), unknown(ramp(n))):
             assert ovl.evaluate(fill(x), "python").tolist() == [expected(n)] * n
+
+
+def test_a_quotient_of_sizes_is_compared_at_launch():
+    @ovl.operator
+    def quarter(z, c):
+        assert c.shape[1] == z.shape[1] / 4, "four gates"
+        assert len(z) >= len(c) > 0
+        pos, y = ovl.position_in(c.shape), ovl.output_like(c)
+        y[pos] = z[pos[0], pos[1] + z.shape[1] / 4]
+        return y
+
+    def run(*shapes):
+        return ovl.evaluate(quarter(*(unknown(ramp(*shape)) for shape in shapes)))
+
+    assert run((1, 8), (1, 2)).tolist() == [[2, 3]]
+    for shapes in ([(1, 8), (1, 3)], [(1, 9), (1, 2)], [(1, 8), (0, 3)]):
+        with pytest.raises(ValueError, match="four gates"):
+            run(*shapes)
+    with pytest.raises(ValueError, match=r"len\(z\) >= len\(c\) > 0"):
+        run((1, 8), (0, 2))
+
+
+def test_a_size_has_one_type_in_every_call():
+    @ovl.operator
+    def offset(x):
+        pos, y = ovl.position_in(x.shape), ovl.output(x.shape, ovl.int64)
+        y[pos] = x[pos] + (x.shape[0] & 7)
+        return y
+
+    for n in (3, 4, 5, 3):
+        assert ovl.evaluate(offset(np.full(n, 255, np.uint8)), "python")[0] == 255 + n

@@ -56,3 +56,72 @@ def test_a_paired_gradient_of_another_size_is_refused_at_launch(rule):
 def test_sizes_that_are_proved_equal_cost_no_op(rule, are_alike):
     graph = gradients_of(rule, are_alike).get_concrete_function().graph
     assert sum(op.type.startswith("Ovl") for op in graph.get_operations()) == 1
+
+
+def test_an_operator_that_is_defined_inside_takes_plain_python():
+    @tf.function(input_signature=[VECTOR])
+    def rising_sums(x):
+        def positive(value):
+            return value if value > 0 else 0
+
+        @ovl.operator
+        def sums(x):
+            (i,), y, total = ovl.position_in(x.shape), ovl.output_like(x), 0
+            for k in range(i + 1):
+                if k and x[k] < x[k - 1]:
+                    continue
+                total += positive(x[k])
+            y[i] = total
+            return y
+
+        return ovl.as_tensorflow(sums(x))
+
+    assert rising_sums([-1.0, 3, 2, 4]).numpy().tolist() == [0, 3, 3, 7]
+
+
+def test_a_mistake_in_such_an_operator_names_its_line():
+    def outer(x):
+        @ovl.operator
+        def wrong(x):
+            pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+            if x[pos] > 0:
+                value = 1
+            y[pos] = value
+            return y
+
+        return ovl.as_tensorflow(wrong(x))
+
+    with pytest.raises(Exception, match="`value` cannot be read here") as caught:
+        tf.function(outer)(tf.ones(3))
+    assert f'File "{__file__}", line {outer.__code__.co_firstlineno + 6}' in str(caught.value)
+
+
+def of_the_length(question):
+    @ovl.operator
+    def answers(x):
+        pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+        y[pos] = question(x.shape[0])
+        return y
+
+    return tf.function(lambda x: ovl.as_tensorflow(answers(x)), input_signature=[VECTOR])
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda n: n in {1, 2, 3},
+        lambda n: n in {2: "two"},
+        lambda n: isinstance(n, int),
+        lambda n: 7 if n == 1 else 8,
+        lambda n: (n | 1) ^ (n & 2),
+    ],
+)
+def test_an_unknown_size_gives_the_eager_answer(question):
+    answers = of_the_length(question)
+    assert [answers(tf.ones(n))[0] for n in (1, 2, 5)] == [question(n) for n in (1, 2, 5)]
+
+
+@pytest.mark.parametrize("question", [lambda n: {2: 7}.get(n, 0), lambda n: len(f"{n}")])
+def test_or_else_it_is_refused(question):
+    with pytest.raises(Exception, match=r"(?s)unknown until launch.*test_in_tf_function.py"):
+        of_the_length(question)(tf.ones(2))

@@ -19,7 +19,7 @@ def test_mistake(mistake):
 def test_traceback_has_none_of_the_tracers_frames():
     @ovl.operator
     def tests_a_value(x):
-        return x[0] or x[1]
+        return sorted([x[0], x[1]])
 
     with pytest.raises(SyntaxError) as caught:
         tests_a_value(X)
@@ -39,14 +39,6 @@ def test_users_exception_passes_through_every_block():
     with pytest.raises(KeyError) as caught:
         fails(X)
     assert caught.value is error
-
-
-def test_mistakes_are_found_without_source():
-    scope = {"ovl": ovl}
-    body = "def f(x):\n y = ovl.output_like(x); ovl.position_in(1); s = 0\n"
-    exec(body + " for i in ovl.arange(3):\n  s = s + x[i]; y[i] = s\n return y", scope)
-    with pytest.raises(SyntaxError, match="`s` is assigned"):
-        ovl.operator(scope["f"])(X)
 
 
 def test_harmless_python_in_blocks_is_accepted():
@@ -160,7 +152,7 @@ def test_a_standard_operator_names_the_line_that_applied_it(apply, error, patter
 
 def test_a_function_given_to_a_standard_operator_keeps_its_own_line():
     def larger(a, b):
-        return max(a, b)
+        return sorted([a, b])[1]
 
     with pytest.raises(SyntaxError) as caught:
         ovl.stdops.accumulate(X, inner_fcn=larger, axis=0)

@@ -43,7 +43,7 @@ def delegating():
         delegating,
     ],
 )
-def test_an_iterator_is_reported_only_if_the_block_advances_it(make):
+def test_an_iterator_is_refused_only_if_the_block_advances_it(make):
     @ovl.operator
     def takes(x, advance=None):
         pos, y, items = ovl.position_in(x.shape), ovl.output_like(x), make()
@@ -56,7 +56,7 @@ def test_an_iterator_is_reported_only_if_the_block_advances_it(make):
         return y
 
     assert ovl.evaluate(takes(X, advance=False), "python").tolist() == [2, 2, 2]
-    with pytest.raises(SyntaxError, match="taken from `items`"):
+    with pytest.raises(SyntaxError, match="`items` is used inside"):
         takes(X, advance=True)
 
 
@@ -68,7 +68,7 @@ def test_a_global_iterator():
             y[i] = next(TICKETS)
         return y
 
-    with pytest.raises(SyntaxError, match="taken from `TICKETS`"):
+    with pytest.raises(SyntaxError, match="`TICKETS` is used inside"):
         numbered(X)
 
 
@@ -76,13 +76,14 @@ def test_harmless_iterators_are_accepted():
     @ovl.operator
     def harmless(x):
         pos, y, total = ovl.position_in(x.shape), ovl.output_like(x), ovl.variable(0, x.dtype)
-        once, weights, same = iter([1000]), iter([1, 2]), itertools.repeat(1)
+        weights = iter([1000, 1, 2])
+        first = next(weights)
         with ovl.if_(pos == 0):
-            total += next(once)
+            total += first
         for weight in weights:
             for i in ovl.arange(3):
                 fresh = iter([10, 20])
-                total += weight * x[i] * next(fresh) * next(same)
+                total += weight * x[i] * next(fresh)
         y[pos] = total
         return y
 
