@@ -131,12 +131,14 @@ def changed(thing: Any, name: str, is_attribute: bool = True, is_update: bool = 
 
 def copied(value: Any, writes_back: bool = True) -> Any:
     """`=` stores a variable's value, not the variable."""
-    return value._copy(writes_back) if type(value) is Variable and active.get() else value
+    is_shared = type(value) is Variable and sys.getrefcount(value) > _UNSHARED
+    return value._copy(writes_back) if is_shared and active.get() else value
 
 
 def bound(value: Any, name: str) -> Any:
     """What `name` holds after `value` is assigned to it. The IR takes the user's names."""
-    value = copied(value)
+    if sys.getrefcount(value) > _UNSHARED + 1:  # it has another holder than the name
+        value = copied(value)
     if sys._getframe(1).f_globals is vars(prelude):
         return value
     if type(value) is Position and len(value) == 1:
@@ -153,8 +155,8 @@ def assign(names: Names, value: Any) -> Any:
     ((name, cell),) = cells_of(names).items()
     if (trace := active.get()) is not None:
         trace.state.changes += 1
-    cell.cell_contents = bound(copied(value, writes_back=False), name)
-    return value
+    cell.cell_contents = copied(value, writes_back=False)
+    return bound(cell.cell_contents, name)
 
 
 def shift(value: Any, bits: Any) -> Any:

@@ -208,7 +208,10 @@ class Scalar(Arithmetic):
 
 
 def _in_place(primitive: Primitive) -> Callable[..., Any]:
-    return lambda self, other: self.__ilshift__(operate(primitive, self._origins[-1], other))
+    def update(self: Variable, other: Any) -> Variable:
+        return self.__ilshift__(operate(primitive, (self, *self._origins)[-1], other))
+
+    return update
 
 
 class Variable(Arithmetic):
@@ -220,7 +223,7 @@ class Variable(Arithmetic):
         self.dtype = dtype
         self._kind = kind
         self._buffer = Buffer("", dtype.computed, (), Role.LOCAL)
-        self._origins: tuple[Variable, ...] = (self,)  # all that an assignment reaches
+        self._origins: tuple[Variable, ...] = ()  # the others that an assignment reaches
         current().emit(Allocate(self._buffer, initial))
 
     def _copy(self, writes_back: bool) -> Variable:
@@ -228,7 +231,7 @@ class Variable(Arithmetic):
         with current().at(current().cursor()):
             copy = Variable(as_term(self).operand, self.dtype, self._kind)  # type: ignore[union-attr]
         current().read.add(self._buffer)
-        copy._origins += self._origins if writes_back else ()
+        copy._origins = (self, *self._origins) if writes_back else ()
         return copy
 
     def _as_term(self) -> TracedTerm:
@@ -238,10 +241,8 @@ class Variable(Arithmetic):
         return TracedTerm(result, self.dtype, self._kind)
 
     def __ilshift__(self, value: Any) -> Variable:  # type: ignore[misc]
-        trace, operand = (
-            current(),
-            adapt(as_term(value), self.dtype, widen=self._kind is Kind.INDEX),
-        )
+        trace = current()
+        operand = adapt(as_term(value), self.dtype, widen=self._kind is Kind.INDEX)
         if (name := second_name_of(self)) is not None:
             trace.refuse(
                 f"this variable is also called `{name}`, in a function that has no source. Write "
@@ -250,7 +251,7 @@ class Variable(Arithmetic):
         trace.use(self._buffer)
         trace.emit(Store(self._buffer, (), operand))
         with trace.at(trace.cursor()):
-            for origin in self._origins[1:]:
+            for origin in self._origins:
                 if trace.sees(origin._buffer):
                     trace.emit(Store(origin._buffer, (), operand))
         return self

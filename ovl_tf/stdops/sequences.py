@@ -60,7 +60,7 @@ def _pad(x: Any, starts: Any, steps: Any, reverse: bool, with_mask: bool) -> Any
     row, is_filled = _row_at(pos, starts, rows, steps, reverse, ("x", "`steps`"))
     padded = ovl.output(shape, x.dtype)
     if is_element:
-        padded[pos] = x[(row, *pos[2:])] if is_filled else 0
+        padded[pos] = x[(row, *pos[2:])] if is_filled else False  # a zero of any dtype
     if not with_mask:
         return padded
     mask = ovl.output(shape[:2], ovl.bool_)

@@ -88,7 +88,7 @@ def test_a_helper_whose_source_is_gone_is_refused(tmp_path):
         y[pos] = module.bend(x[pos])
         return y
 
-    with pytest.raises(ovl.OperatorError, match="`bend` .* has changed since it was loaded"):
+    with pytest.raises(ovl.OperatorError, match=r"`bend` .* has changed since it was loaded"):
         relu(X)
 
 

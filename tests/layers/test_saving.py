@@ -56,13 +56,12 @@ def unrolled_sum(x):
     """Python needs the last size."""
     row, t = ovl.position_in(x.shape[:2])
     y = ovl.output(x.shape[:2], x.dtype)
-    y[row, t] = sum(x[row, t, k] for k in range(x.shape[2]))
+    y[row, t] = sum([x[row, t, k] for k in range(x.shape[2])])
     return y
 
 
 @ovl.operator()
 def first_or_second(x):
-    """With an unknown width, Python would take the first path."""
     (row,) = ovl.position_in(x.shape[0])
     y = ovl.output(x.shape[0], x.dtype)
     y[row] = x[row, 0] if x.shape[1] == 1 else x[row, 1]
@@ -123,8 +122,9 @@ def test_sizes_that_python_needs_stay_fixed(reload):
 def test_a_size_that_python_tests_does_not_take_the_wrong_path(reload):
     layer = OperatorLayer(first_or_second)
     layer(keras.Input(batch_shape=(2, 2)))
-    assert shapes_stored(layer) == [[(2, 2)], [(None, 2)]]
-    assert_array_equal(reload(layer)(np.float32([[1, 2]])), [2])
+    assert shapes_stored(layer) == [[(2, 2)], [(None, None)]]
+    loaded = reload(layer)
+    assert_array_equal([loaded(np.float32(x)) for x in ([[1, 2]], [[7]])], [[2], [7]])
 
 
 @ovl.operator()
