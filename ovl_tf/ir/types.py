@@ -62,6 +62,8 @@ class DType:
 def _find(like: Any) -> DType | None:
     if isinstance(like, DType):
         return like
+    if isinstance(like, np.dtype) and like in _BY_NUMPY:
+        return _BY_NUMPY[like]
     like = getattr(like, "as_numpy_dtype", like)
     if not isinstance(like, (np.dtype, type, str)):
         return None

@@ -72,8 +72,8 @@ def _summarise(label: Any, values: Collection[Any], seen: dict[int, Any]) -> Has
         kind = type(value)
         if kind is str or id(value) in _pure:
             summary.append(value)
-        elif kind is float:
-            summary.append((kind, value.hex()))
+        elif kind is float:  # -0.0 equals 0.0, and NaN nothing
+            summary.append((kind, value if value and value == value else value.hex()))
         elif kind in _ATOMS:
             summary.append((kind, value))
         elif id(value) in seen:

@@ -38,6 +38,7 @@ class Application:
         inputs: Sequence[Input | Output],
         is_eager: bool,
         paired: Callable[[], Paired | None],
+        site: hooks.Site | None,
     ) -> None:
         self.program: Program = specialisation.traced.program
         self.results = specialisation.traced.results
@@ -45,8 +46,7 @@ class Application:
         self.inputs = inputs
         self.is_eager = is_eager
         self.paired = paired
-        framework = hooks.framework()
-        self.site = None if framework is None else framework.site_of(inputs)
+        self.site = site
         # The framework's own notes: the outputs that it has made, and who fused the others away.
         self.tensors: Any = None
         self.readers: Any = None

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from ovl_tf.language.handles import Output
-    from ovl_tf.language.inputs import Input
+from ovl_tf.language.inputs import Input, read_array
 
 
 class Site(Protocol):
@@ -25,7 +23,7 @@ class Framework(Protocol):
     def read(self, value: Any) -> Input | None:
         """The input as it is now, or None if `value` holds none of the framework's tensors."""
 
-    def site_of(self, inputs: Sequence[Input | Output]) -> Site | None:
+    def site_of(self, inputs: Sequence[Any]) -> Site | None:
         """For an operator that is being applied to these. None if there is nothing to remember."""
 
     def plain_python(self) -> AbstractContextManager[object]:
@@ -40,6 +38,16 @@ framework: Callable[[], Framework | None] = lambda: None  # noqa: E731
 
 # The operators behind a handle's `+`, `<` and so on, by their names in stdops.
 infix: dict[str, Callable[..., Any]] = {}
+
+
+def read_input(value: Any, name: str, beside: Sequence[Any]) -> Input:
+    loaded = framework()
+    return (loaded and loaded.read(value)) or read_array(value, name, beside)
+
+
+def site_of(inputs: Sequence[Any]) -> Site | None:
+    loaded = framework()
+    return loaded.site_of(inputs) if loaded else None
 
 
 def plain_python() -> AbstractContextManager[object]:

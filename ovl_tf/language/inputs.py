@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.ir.types import DType
-from ovl_tf.language import hooks
 from ovl_tf.language.frames import here
 from ovl_tf.language.scalars import Arithmetic
 
@@ -71,15 +70,9 @@ def _copied(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     return copy
 
 
-def read_input(value: Any, name: str, beside: Sequence[Any]) -> Input:
+def read_array(value: Any, name: str, beside: Sequence[Any]) -> Input:
     """`beside` are all the operator's arguments: Python floats take the float type they share."""
-    array = value
-    if not isinstance(value, _NUMPY):
-        framework = hooks.framework()
-        found = framework.read(value) if framework else None
-        if found is not None:
-            return found
-        array = _python_array(value, name, beside)
+    array: Any = value if isinstance(value, _NUMPY) else _python_array(value, name, beside)
     if isinstance(array, np.ma.MaskedArray):
         raise OperatorTypeError(
             f"input `{name}` is a masked array, whose mask would be lost. Pass `.filled(...)`.",

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 from ovl_tf.errors import OperatorError, OperatorTypeError, OperatorValueError
-from ovl_tf.language import source
+from ovl_tf.language import hooks, source
 from ovl_tf.language.fingerprint import fingerprint
 from ovl_tf.language.frames import blame_caller, here
 from ovl_tf.language.handles import Application, Handle, Lazy, Output
-from ovl_tf.language.inputs import Input, read_input
+from ovl_tf.language.inputs import Input, read_array
 from ovl_tf.language.pairing import Pairing
 from ovl_tf.language.parameters import Parameters
 from ovl_tf.language.recent import Recent
@@ -67,17 +67,18 @@ class OperatorFunction:
                         here(),
                     )
         inputs: list[Input | Output] = []
-        sizes, kinds, is_eager = [], [], True
-        for number, value in enumerate(arguments):
+        sizes, kinds, is_eager, framework = [], [], True, hooks.framework()
+        for value in arguments:
+            item: Input | Output | None
             if isinstance(value, Lazy):
-                item: Input | Output = value._only_output()
-            else:
-                item = read_input(value, names[number], arguments)
+                item = value._only_output()
+            elif framework is None or (item := framework.read(value)) is None:
+                item = read_array(value, names[len(inputs)], arguments)
             inputs.append(item)
             sizes.append(item.sizes)
             kinds.append((item.dtype, len(item.sizes)))
             is_eager = is_eager and item.is_eager
-        shapes, mark = tuple(sizes), self._mark(constants)
+        shapes, mark = tuple(sizes), fingerprint(self.function, *constants, *constants.values())
         key = mark or getattr(self.function, "__code__", None), self.name, self.is_gradient, *kinds
         family = _families.get(key) or _families.setdefault(key, Family())
         specialisation = family.known.get((shapes, is_eager))
@@ -93,17 +94,15 @@ class OperatorFunction:
             is_repeatable = functools.partial(self._still_has, mark, constants)
             specialisation = family.specialise(subject, shapes, is_eager, is_repeatable)
         pairing = Pairing(self, constants, specialisation, shapes, is_eager)
-        application = Application(specialisation, inputs, is_eager, pairing)
+        site = None if framework is None else framework.site_of(inputs)
         if self.gradient is not None:
-            pairing.freeze(application.is_differentiable)
-        return application
-
-    def _mark(self, constants: dict[str, Any]) -> Hashable | None:
-        return fingerprint(self.function, *constants, *constants.values())
+            pairing.freeze(not is_eager or (site is not None and site.is_differentiable))
+        return Application(specialisation, inputs, is_eager, pairing, site)
 
     def _still_has(self, mark: Hashable | None, constants: dict[str, Any]) -> bool:
         """A function that changes what it can see has to run every time."""
-        return mark is not None and mark == self._mark(constants)
+        now = fingerprint(self.function, *constants, *constants.values())
+        return mark is not None and mark == now
 
     def _fingerprint_parts(self) -> tuple[Any, ...]:
         return self.function, self.name, self.is_gradient, self.gradient

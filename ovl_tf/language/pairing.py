@@ -26,7 +26,8 @@ from ovl_tf.language.tracing import NoOutputsError, definition_of
 _graphs: Recent[Hashable, Paired] = Recent(1024)
 _is_tracing = ContextVar("is_tracing_a_gradient", default=False)
 
-_IMMUTABLE = (int, float, complex, str, bytes, type(None), DType, np.generic, np.dtype, enum.Enum)
+_PLAIN = frozenset[type]((bool, int, float, complex, str, bytes, type(None), DType))
+_IMMUTABLE: tuple[type, ...] = (*_PLAIN, np.generic, np.dtype, enum.Enum)
 
 
 class _Operator(Protocol):
@@ -66,7 +67,7 @@ class Pairing:
     def freeze(self, is_needed: bool) -> None:
         """Keeps what changes after the operator is applied out of its gradient."""
         for name, value in self.constants.items():
-            if not isinstance(value, _IMMUTABLE):
+            if type(value) not in _PLAIN and not isinstance(value, _IMMUTABLE):
                 try:
                     self.constants[name] = _copied(value)
                 except (_NotData, RecursionError):

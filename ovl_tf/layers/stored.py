@@ -14,7 +14,8 @@ from ovl_tf.ir.graph import Paired, Step
 from ovl_tf.ir.stored.documents import Variant, read_layer, reading
 from ovl_tf.ir.wiring import Spec
 from ovl_tf.language.handles import Application, Output
-from ovl_tf.language.inputs import Input, read_input
+from ovl_tf.language.hooks import read_input, site_of
+from ovl_tf.language.inputs import Input
 from ovl_tf.language.settling import Specialisation, static_output_shapes
 from ovl_tf.language.tracing import Traced
 from ovl_tf.layers.variants import best_variant, fixed_sizes, has_kinds
@@ -76,5 +77,7 @@ def _apply(step: Step, inputs: list[Input | Output]) -> list[Input | Output]:
     shapes = static_output_shapes(traced, tuple(item.sizes for item in inputs))
     rule = cast(Callable[[], Paired | None], step.rule)
     is_eager = all(item.is_eager for item in inputs)
-    application = Application(Specialisation(traced, shapes), inputs, is_eager, rule)
+    application = Application(
+        Specialisation(traced, shapes), inputs, is_eager, rule, site_of(inputs)
+    )
     return [Output(application, number) for number in range(len(shapes))]

@@ -83,7 +83,9 @@ _TARGETS: dict[str, Callable[[Program, int], Any]] = {
 
 
 def _dense(array: Array) -> Array:
-    return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
 def array_of(item: Input) -> Array:

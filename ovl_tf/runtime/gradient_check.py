@@ -11,7 +11,8 @@ from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.graph import Argument, Graph, Literal, Source
 from ovl_tf.ir.types import DType
 from ovl_tf.language.handles import outputs_of, to_graph
-from ovl_tf.language.inputs import Input, read_input
+from ovl_tf.language.hooks import read_input
+from ovl_tf.language.inputs import Input
 from ovl_tf.language.operators import keep_from_autograph
 from ovl_tf.passes.fusion.fuse import fuse
 from ovl_tf.passes.gradient.chain import backward

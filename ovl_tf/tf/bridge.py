@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
@@ -19,6 +20,8 @@ def read(value: Any) -> Input | None:
     if type(value) is private.EagerTensor:
         dtype = _DTYPES.get(private.eager_type_number(value)) or _unsupported(value)
         return Input(value, dtype, private.eager_shape(value), private.is_eager())
+    if type(value) is np.ndarray:
+        return None
     if isinstance(value, (list, tuple)):
         if not any(map(_is_tensor_like, tf.nest.flatten(value))):
             return None

@@ -31,6 +31,8 @@ _PLAIN = Site(private.EAGER)
 
 
 def site_of(inputs: Sequence[Input | Output]) -> Site | None:
+    if private.is_plain():
+        return None
     scope = private.current_scope()
     if not private.has_no_tapes():
         values, before = [], _PLAIN
