@@ -1,12 +1,10 @@
 """Runs the tests of the language, passes, gradients and stdops with kernels built in other ways.
 
 Each configuration starts from an empty cache. Tests that need TensorFlow are skipped, and listed.
-A CPU without AVX-512 emulates it, if Bochs is installed. A configuration that this machine cannot
-run is reported, and fails only if it was named.
+A configuration that this machine cannot run is reported, and fails only if it was named.
 """
 
 import argparse
-import contextlib
 import functools
 import os
 import shutil
@@ -14,8 +12,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-from emulator import bochs
 
 from ovl_tf.runtime import cpu
 
@@ -40,19 +36,14 @@ def require(program):
 
 def instruction_set(name):
     missing = cpu.INSTRUCTION_SETS[name].features - cpu.this_cpu().features
-    if not missing:
-        return contextlib.nullcontext({"OVL_TF_ISA": name})
-    reason = f"this CPU lacks {', '.join(sorted(missing))}"
-    if name != "avx512" or not cpu.supported_instruction_sets():
-        raise Unavailable(reason)
-    if needs := bochs.what_is_missing():
-        raise Unavailable(f"{reason}, and emulating that needs {needs}")
-    return bochs.machine()
+    if missing:
+        raise Unavailable(f"this CPU lacks {', '.join(sorted(missing))}")
+    return {"OVL_TF_ISA": name}
 
 
 def clang():
     require("clang++")
-    return contextlib.nullcontext({"CXX": "clang++"})
+    return {"CXX": "clang++"}
 
 
 def gcc_library(name):
@@ -71,7 +62,7 @@ def sanitizers():
     # The same checks, as calls. Inline, they take a long kernel over ten minutes to compile.
     flags += " --param=asan-instrumentation-with-call-threshold=0"
     flags += " --param=use-after-scope-direct-emission-threshold=0"
-    settings = {
+    return {
         "CXX": f"env -u LD_PRELOAD g++ {flags}",
         # AddressSanitizer must load first, and must find C++'s `throw` as it does.
         "LD_PRELOAD": f"{gcc_library('libasan.so')}:{gcc_library('libstdc++.so')}",
@@ -79,7 +70,6 @@ def sanitizers():
         "ASAN_OPTIONS": "abort_on_error=1:detect_leaks=0:allocator_may_return_null=1",
         "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
     }
-    return contextlib.nullcontext(settings)
 
 
 CONFIGURATIONS = {
@@ -120,14 +110,13 @@ def main():
     outcomes, has_failed = {}, False
     for name in options.names or CONFIGURATIONS:
         try:
-            configuration = CONFIGURATIONS[name]()
+            settings = CONFIGURATIONS[name]()
         except Unavailable as reason:
             outcomes[name] = f"NOT RUN: {reason}"
             has_failed |= bool(options.names)
             continue
         print(f"\n{name}", flush=True)
-        with configuration as settings:
-            has_passed = passes(settings, options)
+        has_passed = passes(settings, options)
         outcomes[name] = "passed" if has_passed else "FAILED"
         has_failed |= not has_passed
     print("", *(f"{name:<12}{outcome}" for name, outcome in outcomes.items()), sep="\n")

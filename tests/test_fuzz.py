@@ -2,7 +2,6 @@
 
 import functools
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,8 +16,6 @@ from while_programs import while_inputs, while_operator
 
 import ovl_tf as ovl
 from ovl_tf.ir.interpreter import interpret
-from ovl_tf.ir.verify import verify
-from ovl_tf.passes.cpu_narrow import narrow_loops
 from ovl_tf.passes.pipeline import lower
 from ovl_tf.runtime.evaluate import run_graph
 
@@ -106,20 +103,6 @@ def test_compiled_while_loops_match_the_interpreter(seed):
     operator = ovl.operator(name=f"while{seed}")(while_operator)
     outs = operator(*map(unknown, while_inputs(seed, 150)), seed=seed)
     found, expected = (outcome(functools.partial(ovl.evaluate, outs, t)) for t in ("cpp", "python"))
-    np.testing.assert_equal(found, expected)
-
-
-@INTERPRETED
-def test_narrowed_while_loops_keep_their_results(seed):
-    inputs, operator = while_inputs(seed, 60), ovl.operator(name=f"while{seed}")(while_operator)
-    program = graph_of(operator(*map(unknown, inputs), seed=seed))[0].steps[0].program
-    lowered = lower(program, 3)
-    (kernel,) = lowered.program.kernels
-    narrowed = narrow_loops(kernel)
-    changed = verify(replace(lowered.program, kernels=(narrowed.kernel if narrowed else kernel,)))
-    expected = outcome(lambda: [y.ravel() for y in interpret(program, inputs)])
-    with np.errstate(all="ignore"):
-        found = outcome(Trusting(replace(lowered, program=changed), inputs).run)
     np.testing.assert_equal(found, expected)
 
 

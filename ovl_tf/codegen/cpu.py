@@ -37,7 +37,6 @@ class CpuKernel:
     def __init__(self, source: Source, lowered: Lowered, plan: Plan) -> None:
         self._source, self._writer, self._spelling = source, source.writer, source.spelling
         self._plan, self._kernel = plan, plan.kernel
-        source.report_as(plan.originals)
         sizes = plan.interior[0].sizes if plan.interior else ()
         self._interface = Interface(
             plan.kernel, lowered.program, source.spelling, sizes, plan.unfilled, lowered.scattered

@@ -108,10 +108,6 @@ class Builder:
             self._known[self._key(buffer)] = fill
         self._statements.append(Allocate(buffer, fill))
 
-    def assume(self, variable: Buffer, value: Operand) -> None:
-        """Learns what a variable holds already."""
-        self._known[self._key(variable)] = value
-
     def variable(self, initial: Operand, name: str = "") -> Buffer:
         buffer = Buffer(name, initial.dtype, (), Role.LOCAL)
         self.allocate(buffer, initial)

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from ovl_tf.ir import dims
-from ovl_tf.ir.nodes import Buffer, Check, Kernel, Loop, dim_operand
+from ovl_tf.ir.nodes import Buffer, Kernel, Loop, dim_operand
 from ovl_tf.passes.coverage import overwritten_locals
 from ovl_tf.passes.cpu_blocks import ALONE, IN_LANES, in_blocks
 from ovl_tf.passes.cpu_interior import Interior, interior_of
 from ovl_tf.passes.cpu_jam import ROWS, jam_rows
-from ovl_tf.passes.cpu_narrow import narrow_loops
 from ovl_tf.passes.cpu_packing import pack_rows
 from ovl_tf.passes.cpu_prefetch import fetching_next_rows
 from ovl_tf.passes.cpu_reuse import reuse_between_loops
@@ -35,7 +34,6 @@ class Plan:
     loops: dict[Loop, Region] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     interior: tuple[Interior, Region] | None = None  # if so, `workers` is for the edges alone
-    originals: dict[Check, Check] = field(default_factory=dict)  # of checks that were copied
     unfilled: set[Buffer] = field(default_factory=set)  # local tensors whose fill is never read
     order: Order | None = None  # if workers may store to the same element
 
@@ -119,12 +117,7 @@ def _ways_across_workers(kernel: Kernel, may_sink: bool) -> Iterator[tuple[Plan,
     """A short last axis can become a loop in each worker, with lanes along the one before."""
     sunk: dims.Dim = 1
     while True:
-        packed = pack_rows(kernel)
-        yield _across_workers(packed)
-        if narrowed := narrow_loops(packed):
-            plan, cost = _across_workers(narrowed.kernel)
-            plan.notes.append("`while_` uses int32 in place of int64 while the numbers are small")
-            yield replace(plan, originals=narrowed.originals), cost
+        yield _across_workers(pack_rows(kernel))
         sunk *= kernel.grid[-1]
         if (
             not may_sink

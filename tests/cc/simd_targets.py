@@ -24,7 +24,6 @@ FLAGS = [
 # Every case on every target at every lane count: minutes, where the default sample takes seconds.
 EXHAUSTIVE = bool(os.environ.get("OVL_TEST_EXHAUSTIVE"))
 GCC = os.environ.get("OVL_TEST_GCC", "g++")
-IS_EMULATING = "OVL_TEST_EMULATOR_DISK" in os.environ  # see tests/emulator
 
 INTEGERS = [np.dtype(f"{kind}int{bits}") for kind in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
@@ -57,9 +56,7 @@ class Target:
             pytest.skip(f"{self} needs an x86-64 compiler")
         (folder / "cases.cc").write_text(source)
         command = [
-            *([ROOT / "tests/emulator/compile.sh"] if self.is_emulated() else []),
             *(self.compiler, *FLAGS, f"-I{pathlib.Path(__file__).parent}", *extra_flags),
-            *(["-march=native"] if self.is_emulated() else []),
             *(f"-m{feature}" for feature in self.features),
             *(f"-D{define}" for define in self.defines),
             *(str(folder / "cases.cc"), "-o", str(folder / "cases.so"), "-lm"),
@@ -70,9 +67,6 @@ class Target:
 
     def runs_here(self):
         return set(self.features) <= set(pathlib.Path("/proc/cpuinfo").read_text().split())
-
-    def is_emulated(self):
-        return IS_EMULATING and not self.runs_here()
 
 
 AVX2_FEATURES = ("avx2", "fma", "f16c")
@@ -98,8 +92,7 @@ class Driver:
         self.target = target
         lines = [f"CASE({name}, {call})" for name, call in cases.items()]
         self.path = target.build("\n".join(['#include "simd_driver.cc"', *lines, ""]), folder)
-        can_run = target.runs_here() or target.is_emulated()
-        self.library = ctypes.CDLL(str(self.path)) if can_run else None
+        self.library = ctypes.CDLL(str(self.path)) if target.runs_here() else None
 
     def require_processor(self):
         if self.library is None:
@@ -107,13 +100,7 @@ class Driver:
 
     def call(self, name, count, *arrays):
         pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-        if self.target.is_emulated():
-            sizes = (ctypes.c_int64 * len(arrays))(*(array.nbytes for array in arrays))
-            self.library.call_case(
-                name.encode(), ctypes.c_int64(count), len(arrays), pointers, sizes
-            )
-        else:
-            getattr(self.library, name)(ctypes.c_int64(count), pointers)
+        getattr(self.library, name)(ctypes.c_int64(count), pointers)
 
     def elementwise(self, name, result_dtype, *operands):
         """Returns the results of the scalar function and of the vector function."""
