@@ -2,7 +2,7 @@
 
 package(default_visibility = ["//visibility:public"])
 
-# The kernel ABI, the SIMD and math headers, and the OpKernel.
+# The kernel ABI, and the SIMD and math headers.
 cc_library(
     name = "ovl",
     hdrs = glob(["cc/ovl/**/*.h"]),
@@ -16,7 +16,7 @@ cc_library(
 # Registers operators as ops while a process runs.
 cc_binary(
     name = "tensorflow_host.so",
-    srcs = glob(["cc/tensorflow_host/*"]),
+    srcs = glob(["cc/hosts/tensorflow/*"]),
     copts = [
         "-O1",
         "-fvisibility=hidden",
@@ -33,7 +33,7 @@ cc_binary(
 # Runs operators on NumPy arrays.
 cc_binary(
     name = "runner.so",
-    srcs = glob(["cc/runner/*"]),
+    srcs = glob(["cc/hosts/numpy/*"]),
     copts = [
         "-O1",
         "-fvisibility=hidden",
@@ -48,7 +48,7 @@ cc_binary(
 # Compiles and launches CUDA kernels. It needs no CUDA to build.
 cc_binary(
     name = "cuda_runner.so",
-    srcs = glob(["cc/cuda_runner/*"]),
+    srcs = glob(["cc/hosts/cuda/*"]),
     copts = [
         "-O1",
         "-fvisibility=hidden",

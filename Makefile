@@ -34,9 +34,7 @@ test-bazel: $(INSTALLED)
 	$(BIN)/python -B bazel/check_lstm.py build/bazel-bin/lstm
 
 fuzz: $(INSTALLED)
-	OVL_FUZZ_SEEDS=$(SEEDS) $(BIN)/python -m pytest --numprocesses $(WORKERS) \
-		tests/test_fuzz.py tests/test_fuzz_sums_and_stores.py \
-		tests/ir/test_stored_fuzz.py tests/cuda/test_random.py $(ARGS)
+	OVL_FUZZ_SEEDS=$(SEEDS) $(BIN)/python -m pytest --numprocesses $(WORKERS) tests/fuzz $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/python -m ruff check .
@@ -48,7 +46,7 @@ bench: $(INSTALLED)
 
 # These two use $(PYTHON) as it is, so they work offline and without TensorFlow. See docs/gpu.md.
 test-gpu:
-	OVL_TF_REQUIRE_GPU=1 $(PYTHON) -m pytest tests/cuda/test_on_gpu.py $(ARGS)
+	OVL_TF_REQUIRE_GPU=1 $(PYTHON) -m pytest tests/targets/cuda/test_on_gpu.py $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=".$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py

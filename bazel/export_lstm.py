@@ -6,8 +6,8 @@ from pathlib import Path
 import tensorflow as tf
 
 import ovl_tf as ovl
-from ovl_tf.tf.export import source_files
-from ovl_tf.tf.export_folder import adding_files
+from ovl_tf.hosts.tensorflow.export.folder import adding_files
+from ovl_tf.hosts.tensorflow.export.write import source_files
 
 
 def main(directory: Path) -> None:

@@ -13,12 +13,12 @@ import numpy as np
 import ovl_tf as ovl
 from benchmarks import leaks
 from benchmarks.rows import row_parser
-from ovl_tf.codegen.unit import emit_cpu_unit
+from ovl_tf.dispatch.handles import Arguments, outputs_of, to_graph
 from ovl_tf.ir.graph import Graph
-from ovl_tf.language.handles import Arguments, outputs_of, to_graph
-from ovl_tf.passes.fusion.fuse import fuse
-from ovl_tf.passes.gradient.chain import backward
 from ovl_tf.runtime import build
+from ovl_tf.targets.cpu.unit import emit_cpu_unit
+from ovl_tf.transforms.autodiff.chain import backward
+from ovl_tf.transforms.fusion.fuse import fuse
 
 FACTOR = 10
 OPT_LEVEL = 3

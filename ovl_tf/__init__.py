@@ -4,28 +4,12 @@ import importlib as _importlib
 import logging as _logging
 from typing import Any as _Any
 
-from ovl_tf._arrays import copyto, to_cpu
-from ovl_tf._tensorflow import as_tensorflow, export, load_saved_model
 from ovl_tf._version import version
+from ovl_tf.dispatch.operators import Operator, gradient, operator
 from ovl_tf.errors import OperatorError
-from ovl_tf.ir.types import (
-    DType,
-    bfloat16,
-    bool_,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from ovl_tf.language.branches import check, elif_, else_, if_
-from ovl_tf.language.functions import (
+from ovl_tf.frontend.control.branches import check, elif_, else_, if_
+from ovl_tf.frontend.control.loops import arange, break_, continue_, while_
+from ovl_tf.frontend.values.functions import (
     absolute,
     arccos,
     arcsin,
@@ -70,11 +54,34 @@ from ovl_tf.language.functions import (
     tanh,
     where,
 )
-from ovl_tf.language.loops import arange, break_, continue_, while_
-from ovl_tf.language.operators import Operator, gradient, operator
-from ovl_tf.language.scalars import variable
-from ovl_tf.language.shapes import TensorType
-from ovl_tf.language.tensors import ones, output, output_like, position_in, scatter_add, zeros
+from ovl_tf.frontend.values.scalars import variable
+from ovl_tf.frontend.values.shapes import TensorType
+from ovl_tf.frontend.values.tensors import (
+    ones,
+    output,
+    output_like,
+    position_in,
+    scatter_add,
+    zeros,
+)
+from ovl_tf.hosts.tensorflow.api import as_tensorflow, export, load_saved_model
+from ovl_tf.ir.types import (
+    DType,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from ovl_tf.runtime.arrays import copyto, to_cpu
 from ovl_tf.runtime.cache import cache_directory, clear_op_cache
 from ovl_tf.runtime.evaluate import evaluate, profile
 from ovl_tf.runtime.explain import explain

@@ -1,4 +1,4 @@
-"""Runs the tests of the language, passes, gradients and stdops with kernels built in other ways.
+"""Runs the tests of the compiler and the standard operators with kernels built in other ways.
 
 Each configuration starts from an empty cache. Tests that need TensorFlow are skipped, and listed.
 A configuration that this machine cannot run is reported, and fails only if it was named.
@@ -16,7 +16,10 @@ from pathlib import Path
 from ovl_tf.runtime import cpu
 
 TESTS = Path(__file__).resolve().parent
-PATHS = ("language", "passes", "gradients", "stdops", "matrix_stdops.py")
+PATHS = (
+    *("frontend", "dispatch", "transforms", "lowering", "targets/cpu"),
+    *("stdops", "stdops/compiled_alone.py"),
+)
 STAND_IN = """
 import pytest
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from processes import run_python
+from support.processes import run_python
 
 PACKAGE = Path(__file__).resolve().parents[1] / "ovl_tf"
 # The top package, "", comes before stdops, which are written with its names.
@@ -51,11 +51,11 @@ def test_a_folder_imports_only_from_earlier_ones():
 @pytest.mark.parametrize(
     "source",
     [
-        "import ovl_tf.codegen.unit",
+        "import ovl_tf.targets.cpu.unit",
         "from ovl_tf import stdops",
         "import ovl_tf as ovl",
         "from ..runtime import build",
-        "def f():\n from ovl_tf.tf.ops import call_step",
+        "def f():\n from ovl_tf.hosts.tensorflow.ops import call_step",
         "importlib.import_module('ovl_tf.layers')",
         "def f():\n import keras",
     ],

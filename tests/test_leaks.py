@@ -2,7 +2,7 @@
 
 import re
 
-from processes import run_python
+from support.processes import run_python
 
 SMALLEST_ALLOCATION = 16  # bytes
 

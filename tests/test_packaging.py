@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from runtime import probe
+from support.units import probe
 
 from ovl_tf._version import version
 

@@ -13,7 +13,7 @@ from ovl_tf._version import version
 from ovl_tf.cli import cuda
 from ovl_tf.cli.optional import tensorflow_host
 from ovl_tf.runtime import build, cache, cpu, runner, toolchain
-from ovl_tf.runtime.store import Store
+from ovl_tf.runtime.cache_folder import Store
 
 _NOTABLE_FEATURES = ("sse2", "sse4_2", "avx", "avx2", "fma", "f16c", "avx512f", "asimd", "sve")
 

@@ -8,7 +8,7 @@ from ovl_tf.runtime.toolchain import ToolchainError
 
 
 def tensorflow_host() -> ModuleType | None:
-    """The module ovl_tf.tf.host, or None if TensorFlow is not installed."""
+    """The module ovl_tf.hosts.tensorflow.libraries, or None if TensorFlow is not installed."""
     if importlib.util.find_spec("tensorflow") is None:
         return None
     try:
@@ -17,4 +17,4 @@ def tensorflow_host() -> ModuleType | None:
         raise ToolchainError(
             f"TensorFlow is installed but cannot be imported ({error}). Reinstall it."
         ) from error
-    return importlib.import_module("ovl_tf.tf.host")
+    return importlib.import_module("ovl_tf.hosts.tensorflow.libraries")

@@ -27,8 +27,8 @@ class Primitive:
     arity: int
     accepts: str
     meaning: Callable[..., Any]  # on NumPy scalars
-    # Of floats: given the result and the operands as passes.terms.Term, the derivative with respect
-    # to each operand. None where passes.gradient.rules has a rule of its own.
+    # Of floats: given the result and the operands as transforms.terms.Term, the derivative with
+    # respect to each operand. None where autodiff.rules has a rule of its own.
     partials: Callable[..., Any] | None = None
     cost: int = 1  # in additions, roughly
     gives_bool: bool = False

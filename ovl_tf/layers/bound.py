@@ -13,10 +13,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ovl_tf.errors import StoredOperatorError, without_folders
+from ovl_tf.hosts.tensorflow import private
 from ovl_tf.ir.stored.documents import Variant, write_layer
 from ovl_tf.ir.wiring import Spec
-from ovl_tf.layers.stored import StoredOperator
-from ovl_tf.tf import private
+from ovl_tf.layers.loaded import StoredOperator
 
 logger = logging.getLogger("ovl_tf")
 

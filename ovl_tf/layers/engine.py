@@ -10,21 +10,21 @@ from typing import Any, NamedTuple, NoReturn
 import keras
 import tensorflow as tf
 
+from ovl_tf.dispatch.handles import outputs_of, to_graph
+from ovl_tf.dispatch.pairing import Placeholder, graph_source
 from ovl_tf.errors import OperatorValueError
+from ovl_tf.frontend.tracing import definition_of
+from ovl_tf.hosts.tensorflow import private
+from ovl_tf.hosts.tensorflow.recurrent.fused import run_fused
+from ovl_tf.hosts.tensorflow.recurrent.stepped import Tensors, run_stepped
 from ovl_tf.ir.graph import ORDERS, Argument
 from ovl_tf.ir.nodes import Program
 from ovl_tf.ir.recurrence import Options, Recurrence
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.wiring import Spec
-from ovl_tf.language.handles import outputs_of, to_graph
-from ovl_tf.language.pairing import Placeholder, graph_source
-from ovl_tf.language.tracing import definition_of
 from ovl_tf.layers.bound import Bound
-from ovl_tf.passes.cells import check_cell, is_read
-from ovl_tf.passes.fusion.fuse import fuse
-from ovl_tf.tf import private
-from ovl_tf.tf.recurrence import run_fused
-from ovl_tf.tf.stepped import Tensors, run_stepped
+from ovl_tf.recurrent.cells import check_cell, is_read
+from ovl_tf.transforms.fusion.fuse import fuse
 
 
 class Cell(NamedTuple):

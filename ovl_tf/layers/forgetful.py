@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from ovl_tf.dispatch.handles import Lazy
+from ovl_tf.dispatch.inputs import Input
 from ovl_tf.errors import UnknownDimensionError
 from ovl_tf.ir.wiring import Spec
-from ovl_tf.language.handles import Lazy
-from ovl_tf.language.inputs import Input
 
 
 class _Forgotten:

@@ -9,12 +9,12 @@ import keras
 import tensorflow as tf
 
 import ovl_tf as ovl
+from ovl_tf.hosts.tensorflow.recurrent.stepped import Tensors, run_loop
 from ovl_tf.ir.recurrence import Options
 from ovl_tf.layers.activations import in_the_language
 from ovl_tf.layers.bound import Bound
 from ovl_tf.layers.engine import Cell, FusedLoop
 from ovl_tf.stdops.cells import gru_step
-from ovl_tf.tf.stepped import Tensors, run_loop
 
 gru_cell = ovl.operator(name="gru_cell")(gru_step)
 

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from ovl_tf.language.handles import Arguments, Output, to_graph
-from ovl_tf.language.inputs import Input
-from ovl_tf.language.recent import Recent
-from ovl_tf.passes.time_steps import Fate, Steps
+from ovl_tf._recent import Recent
+from ovl_tf.analysis.time_steps import Fate, Steps
+from ovl_tf.dispatch.handles import Arguments, Output, to_graph
+from ovl_tf.dispatch.inputs import Input
 
 _fates: Recent[Hashable, Fate] = Recent(4096)
 

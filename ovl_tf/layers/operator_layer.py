@@ -10,18 +10,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ovl_tf._tensorflow import as_tensorflow
+from ovl_tf.dispatch.handles import Output, outputs_of, to_graph, unwrap
+from ovl_tf.dispatch.operators import Operator
+from ovl_tf.dispatch.pairing import graph_source
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
+from ovl_tf.hosts.tensorflow.api import as_tensorflow
 from ovl_tf.ir.graph import Argument
 from ovl_tf.ir.stored.documents import Variant
 from ovl_tf.ir.wiring import Spec
-from ovl_tf.language.handles import Output, outputs_of, to_graph, unwrap
-from ovl_tf.language.operators import Operator
-from ovl_tf.language.pairing import graph_source
 from ovl_tf.layers.bound import Bound
 from ovl_tf.layers.forgetful import ForgetfulSpec
+from ovl_tf.layers.loaded import StoredOperator
 from ovl_tf.layers.masks import Masks
-from ovl_tf.layers.stored import StoredOperator
 from ovl_tf.layers.variants import SeenInputs, variants_serving
 
 _LAYER_KEYWORDS = frozenset(

@@ -9,11 +9,11 @@ from typing import Any
 
 import keras
 
+from ovl_tf.dispatch.handles import to_graph
+from ovl_tf.dispatch.pairing import graph_source
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.stored.documents import Variant
 from ovl_tf.ir.wiring import Spec
-from ovl_tf.language.handles import to_graph
-from ovl_tf.language.pairing import graph_source
 from ovl_tf.layers.bound import Bound
 from ovl_tf.layers.engine import Cell, FusedLoop, fraction, new_states
 from ovl_tf.layers.weights import Weights

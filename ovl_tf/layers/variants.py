@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any, cast
 
+from ovl_tf.dispatch.fingerprint import fingerprint
+from ovl_tf.dispatch.operators import OperatorFunction
+from ovl_tf.dispatch.pairing import Pairing
 from ovl_tf.errors import StoredOperatorError
 from ovl_tf.ir.stored.documents import Variant
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.wiring import Kind, Spec, may_serve, result_kinds
-from ovl_tf.language.fingerprint import fingerprint
-from ovl_tf.language.operators import OperatorFunction
-from ovl_tf.language.pairing import Pairing
 
 _MAX_SEEN = 256  # sets of sizes, for each set of dtypes and ranks
 

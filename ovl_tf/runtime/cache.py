@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from ovl_tf.runtime.store import Store
+from ovl_tf.runtime.cache_folder import Store
 
 logger = logging.getLogger("ovl_tf")
 

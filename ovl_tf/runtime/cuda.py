@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ovl_tf.codegen.cuda_unit import emit_cuda_unit
 from ovl_tf.ir import dims
 from ovl_tf.ir.nodes import Program
 from ovl_tf.runtime import build, cache, cuda_installation
 from ovl_tf.runtime.cuda_installation import CudaError, Installation, call, library
+from ovl_tf.targets.cuda.unit import emit_cuda_unit
 
 Array = NDArray[Any]
 

@@ -1,4 +1,4 @@
-"""This machine's NVIDIA driver and NVRTC, through the library in cc/cuda_runner."""
+"""This machine's NVIDIA driver and NVRTC, through the library in cc/hosts/cuda."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ovl_tf.codegen.cuda_unit import DEVICE_HEADERS
 from ovl_tf.runtime import build, cache, sources
 from ovl_tf.runtime.toolchain import ToolchainError
+from ovl_tf.targets.cuda.unit import DEVICE_HEADERS
 
 DRIVER = "libcuda.so.1"
 
@@ -58,7 +58,7 @@ class Compiled(NamedTuple):
 
 
 def library_artefact() -> cache.Artefact:
-    source = '#include "cuda_runner/api.cc"\n'
+    source = '#include "hosts/cuda/api.cc"\n'
     return build.shared_library(
         "cuda_runner", source, "the CUDA launcher", ["-O1", "-pthread", "-ldl"]
     )

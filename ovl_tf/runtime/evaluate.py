@@ -10,18 +10,18 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ovl_tf.codegen.unit import emit_cpu_unit
+from ovl_tf.dispatch.handles import Arguments, outputs_of, to_graph, unwrap
+from ovl_tf.dispatch.inputs import Input
+from ovl_tf.dispatch.operators import keep_from_autograph
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.graph import Graph, Step
 from ovl_tf.ir.interpreter import interpret
 from ovl_tf.ir.nodes import Program
-from ovl_tf.language.handles import Arguments, outputs_of, to_graph, unwrap
-from ovl_tf.language.inputs import Input
-from ovl_tf.language.operators import keep_from_autograph
-from ovl_tf.passes.fusion.fuse import fuse
-from ovl_tf.passes.pipeline import check_opt_level
-from ovl_tf.passes.versions import version_to_interpret
+from ovl_tf.lowering.pipeline import check_opt_level
+from ovl_tf.lowering.versions import version_to_interpret
 from ovl_tf.runtime import build, runner
+from ovl_tf.targets.cpu.unit import emit_cpu_unit
+from ovl_tf.transforms.fusion.fuse import fuse
 
 Array = NDArray[Any]
 

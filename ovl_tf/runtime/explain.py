@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ovl_tf.codegen.unit import emit_cpu_unit
+from ovl_tf.analysis.sum_lengths import SHORT
+from ovl_tf.dispatch.handles import Arguments, outputs_of, to_graph
+from ovl_tf.dispatch.operators import keep_from_autograph
 from ovl_tf.ir.nodes import Check, Fault, Program, walk
 from ovl_tf.ir.text import format_program
-from ovl_tf.language.handles import Arguments, outputs_of, to_graph
-from ovl_tf.language.operators import keep_from_autograph
-from ovl_tf.passes.fusion.fuse import fuse
-from ovl_tf.passes.pipeline import check_opt_level, lower
-from ovl_tf.passes.sum_lengths import SHORT
+from ovl_tf.lowering.pipeline import check_opt_level, lower
+from ovl_tf.targets.cpu.unit import emit_cpu_unit
+from ovl_tf.transforms.fusion.fuse import fuse
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def explain(outs: Any, opt_level: int = 3) -> Explanation:
 
 
 def _report(program: Program, fusion_notes: Sequence[str], opt_level: int) -> KernelReport:
-    from ovl_tf.codegen.cuda_unit import emit_cuda_unit
+    from ovl_tf.targets.cuda.unit import emit_cuda_unit
 
     gpu = emit_cuda_unit(program, opt_level)
     gpu_notes = tuple(note for plan in gpu.plans for note in plan.notes)

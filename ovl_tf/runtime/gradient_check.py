@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ovl_tf.dispatch.handles import outputs_of, to_graph
+from ovl_tf.dispatch.hosts import read_input
+from ovl_tf.dispatch.inputs import Input
+from ovl_tf.dispatch.operators import keep_from_autograph
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.graph import Argument, Graph, Literal, Source
 from ovl_tf.ir.types import DType
-from ovl_tf.language.handles import outputs_of, to_graph
-from ovl_tf.language.hooks import read_input
-from ovl_tf.language.inputs import Input
-from ovl_tf.language.operators import keep_from_autograph
-from ovl_tf.passes.fusion.fuse import fuse
-from ovl_tf.passes.gradient.chain import backward
 from ovl_tf.runtime.evaluate import Array, array_of, run_graph
+from ovl_tf.transforms.autodiff.chain import backward
+from ovl_tf.transforms.fusion.fuse import fuse
 
 # By the bytes of the narrowest float involved: the relative step, and the tolerance.
 _SETTINGS = {8: (1e-6, 1e-6), 4: (4e-3, 5e-3), 2: (6e-2, 1e-1)}

@@ -1,4 +1,4 @@
-"""Running a built unit on NumPy arrays, through the pybind11 extension in cc/runner."""
+"""Running a built unit on NumPy arrays, through the pybind11 extension in cc/hosts/numpy."""
 
 import dataclasses
 import functools
@@ -71,7 +71,7 @@ def runner_artefact() -> cache.Artefact:
     headers = [sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
     library = build.shared_library(
         "runner",
-        '#include "runner/module.cc"\n',
+        '#include "hosts/numpy/module.cc"\n',
         "the NumPy runner",
         ["-O1", "-DNDEBUG", "-pthread", "-ldl"],
         versions=[sys.version, str(sysconfig.get_config_var("SOABI")), pybind11.__version__],

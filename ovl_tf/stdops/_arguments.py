@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ovl_tf.errors import OperatorValueError
-from ovl_tf.language.shapes import Shape
-from ovl_tf.language.sizes import as_dim
-from ovl_tf.language.trace import current
+from ovl_tf.frontend.context import current
+from ovl_tf.frontend.values.shapes import Shape
+from ovl_tf.frontend.values.sizes import as_dim
 
 
 def require(holds: Any, expectation: str, **tensors: Any) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 import ovl_tf as ovl
+from ovl_tf.dispatch import hosts
+from ovl_tf.dispatch.handles import Application
+from ovl_tf.dispatch.operators import OperatorFunction
+from ovl_tf.dispatch.parameters import Parameters
 from ovl_tf.errors import OperatorTypeError
-from ovl_tf.language import hooks
-from ovl_tf.language.frames import here
-from ovl_tf.language.handles import Application
-from ovl_tf.language.operators import OperatorFunction
-from ovl_tf.language.parameters import Parameters
-from ovl_tf.language.typing_rules import adapt
+from ovl_tf.frontend.frames import here
+from ovl_tf.frontend.values.typing_rules import adapt
 from ovl_tf.stdops._arguments import require_equal
 
 
@@ -104,5 +104,5 @@ def elementwise(function: Callable[..., Any]) -> OperatorFunction:
 
 def infix(function: Callable[..., Any]) -> OperatorFunction:
     """An elementwise operator that also serves one of a handle's Python operators."""
-    operator = hooks.infix[function.__name__] = elementwise(function)
+    operator = hosts.infix[function.__name__] = elementwise(function)
     return operator

@@ -6,7 +6,7 @@ from typing import Any
 
 import ovl_tf as ovl
 from ovl_tf.errors import OperatorTypeError
-from ovl_tf.language.scalars import truncated_quotient
+from ovl_tf.frontend.values.scalars import truncated_quotient
 from ovl_tf.stdops._arguments import require, require_numbers
 from ovl_tf.stdops._broadcasting import elementwise, infix
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ovl_tf as ovl
-from ovl_tf.language.scalars import truncated_quotient
+from ovl_tf.frontend.values.scalars import truncated_quotient
 from ovl_tf.stdops._arguments import axis_numbers, require, require_at_most
 
 

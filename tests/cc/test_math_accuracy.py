@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from cc.simd_targets import (
+from support.simd.targets import (
     AVX2,
     EXHAUSTIVE,
     FLOATS,

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from cc.simd_targets import (
+from support.simd.targets import (
     AVX2,
     BOOL,
     FLOATS,

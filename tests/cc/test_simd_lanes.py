@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 import pytest
-from cc.simd_targets import (
+from support.simd.targets import (
     AVX2,
     BOOL,
     FLOATS,

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from cc.simd_targets import AVX2
+from support.simd.targets import AVX2
 
 KERNEL = """
 #include "ovl/simd.h"

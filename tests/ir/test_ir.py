@@ -3,8 +3,8 @@ import random
 from dataclasses import replace
 
 import numpy as np
-import programs
 import pytest
+from support import programs
 
 from ovl_tf.ir import dims, primitives, text
 from ovl_tf.ir.interpreter import interpret

@@ -4,26 +4,26 @@ import base64
 import zlib
 
 import numpy as np
-import programs
 import pytest
-from differentiable import DIFFERENTIABLE, gradient_graph, graph_of, interpreted
+from fuzz.random_programs import random_graph, random_inputs
 from numpy.testing import assert_allclose, assert_array_equal
-from random_programs import random_graph, random_inputs
-from stdops.table import TABLE
-from stored_data import NAME, edited, loaded, stored, stored_handles, stored_recurrence
-from symbolic import unknown
+from support import programs
+from support.differentiable import DIFFERENTIABLE, gradient_graph, graph_of, interpreted
+from support.stdops_table import TABLE
+from support.stored_data import NAME, edited, loaded, stored, stored_handles, stored_recurrence
+from support.symbolic import unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops
-from ovl_tf.codegen.recurrence import emit_recurrence
-from ovl_tf.codegen.unit import emit_cpu_unit
 from ovl_tf.errors import GradientError, StoredOperatorError, without_folders
 from ovl_tf.ir.graph import ORDERS, Graph
 from ovl_tf.ir.stored import envelope, limits
 from ovl_tf.ir.stored.documents import read_op, reading
 from ovl_tf.ir.text import format_program
-from ovl_tf.passes import cells
+from ovl_tf.recurrent import cells
+from ovl_tf.recurrent.printer import emit_recurrence
 from ovl_tf.runtime.evaluate import run_graph
+from ovl_tf.targets.cpu.unit import emit_cpu_unit
 
 X = np.array([0.5, 2.0, 3.0])
 N = [[1, [0, 0]]]  # the first input's size

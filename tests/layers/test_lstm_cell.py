@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-from recurrent_checks import MASK
+from support.recurrent_checks import MASK
 
 import ovl_tf as ovl
 from ovl_tf.layers import LSTMCell

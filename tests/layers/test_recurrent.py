@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from recurrent_checks import MASK, assert_same_layers, op_types
+from support.recurrent_checks import MASK, assert_same_layers, op_types
 
 import ovl_tf as ovl
 from ovl_tf import stdops

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from recurrent_checks import MASK, UNITS, assert_same_layers, op_types, randomise
+from support.recurrent_checks import MASK, UNITS, assert_same_layers, op_types, randomise
 
 import ovl_tf as ovl
 from ovl_tf.layers import engine

@@ -16,7 +16,7 @@ from ovl_tf import stdops
 from ovl_tf.errors import StoredOperatorError
 from ovl_tf.ir import primitives
 from ovl_tf.layers import GRU, LSTM, LSTMCell, OperatorLayer, Recurrent, bound
-from ovl_tf.layers.stored import StoredOperator
+from ovl_tf.layers.loaded import StoredOperator
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
-from recurrent_checks import MASK, UNITS, randomise
+from support.recurrent_checks import MASK, UNITS, randomise
 
 import ovl_tf as ovl
 from ovl_tf import stdops

@@ -10,15 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from processes import compiler_wrapper, finish, run_python, start_python
-from runtime import probe
+from support.processes import compiler_wrapper, finish, run_python, start_python
+from support.units import probe
 
 from ovl_tf.runtime import build, cache
 from ovl_tf.runtime.toolchain import ToolchainError
 
 BUILD_AND_LOAD = """
 import ctypes
-from runtime import probe
+from support.units import probe
 library = probe.library()
 assert ctypes.CDLL(str(library)).ovl_op
 print(library)

@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from processes import finish, run_python, start_python
-from runtime import probe
-from runtime.probe import Action, command, values
+from support.processes import finish, run_python, start_python
+from support.units import probe
+from support.units.probe import Action, command, values
 
 from ovl_tf.runtime import build, cache, runner
 from ovl_tf.runtime.toolchain import ToolchainError
 
 PRELUDE = """
 import os, sys, threading, time
-from runtime import probe
+from support.units import probe
 from ovl_tf.runtime import runner
 unit = runner.Unit(probe.library())
 def threads_seen():

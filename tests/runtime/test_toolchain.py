@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 import pytest
-from processes import compiler_wrapper
+from support.processes import compiler_wrapper
 
 from ovl_tf.runtime import build, cpu, sources, toolchain
 from ovl_tf.runtime.toolchain import ToolchainError

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from stdops.table import ENTRIES
-from symbolic import unknown
+from support.stdops_table import ENTRIES
+from support.symbolic import unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from differentiable import assert_gradient_is_right
-from stdops.table import BINARY, UNARY
-from symbolic import unknown
+from support.differentiable import assert_gradient_is_right
+from support.stdops_table import BINARY, UNARY
+from support.symbolic import unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops

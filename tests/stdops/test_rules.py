@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 import scipy.sparse
-from differentiable import assert_gradient_is_right, gradient_graph, graph_of, interpreted
 from numpy.testing import assert_allclose, assert_array_equal
-from stdops.table import ENTRIES, sparse
-from symbolic import unknown
+from support.differentiable import assert_gradient_is_right, gradient_graph, graph_of, interpreted
+from support.stdops_table import ENTRIES, sparse
+from support.symbolic import unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops

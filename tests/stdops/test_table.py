@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from differentiable import assert_gradient_is_right
-from stdops.table import TABLE, as_tuple
-from symbolic import unknown
+from support.differentiable import assert_gradient_is_right
+from support.stdops_table import TABLE, as_tuple
+from support.symbolic import unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops

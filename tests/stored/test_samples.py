@@ -16,14 +16,14 @@ import pytest
 import scipy.special
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
-from processes import run_python
+from support.processes import run_python
 
 import ovl_tf as ovl
 import ovl_tf.layers
 from ovl_tf.errors import GradientError
+from ovl_tf.hosts.tensorflow.saved_model import SavedModel
 from ovl_tf.ir import nodes, primitives
 from ovl_tf.ir.ops import ProgramOp
-from ovl_tf.tf.saved_model import SavedModel
 
 HERE = Path(__file__).parent
 X = np.sin(np.arange(24.0) * 1.7).reshape(2, 4, 3)

@@ -5,7 +5,7 @@
 #define OVL_RECURRENCE_PROBLEM_H_
 
 #include "ovl/recurrence/cell.h"
-#include "ovl/recurrence/product.h"
+#include "ovl/gemm/product.h"
 #include "ovl/recurrence/team.h"
 
 namespace ovl::recurrence {

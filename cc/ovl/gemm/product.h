@@ -1,0 +1,275 @@
+// Matrix products for the recurrence: the right factor is packed once and used for many steps.
+#ifndef OVL_GEMM_PRODUCT_H_
+#define OVL_GEMM_PRODUCT_H_
+
+#include "ovl/simd.h"
+
+namespace ovl::recurrence {
+namespace {
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  Range part(int64_t k, int64_t parts) const {
+    return {begin + size() * k / parts, begin + size() * (k + 1) / parts};
+  }
+};
+
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Rows that come in evenly spaced runs, such as some of the batch at each of several steps.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t row_stride;
+  int64_t run_length = int64_t{1} << 62;
+  int64_t run_stride = 0;
+
+  T* row(int64_t r) const {
+    return r < run_length ? data + r * row_stride
+                          : data + r / run_length * run_stride + r % run_length * row_stride;
+  }
+  operator Matrix<const T>() const { return {data, row_stride, run_length, run_stride}; }
+};
+
+// A tile of the result stays in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
+constexpr int kTileRows = 6;
+constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 2;
+template <class T>
+constexpr int kLanesOf = kVectorBytes / sizeof(T);
+template <class T>
+constexpr int kPanelColumns = kPanelVectors * kLanesOf<T>;
+
+// A matrix cut into panels of columns. Each panel is contiguous, and padded with zeros.
+template <class T>
+struct Packed {
+  T* data;
+  int64_t depth, columns;
+
+  static int64_t elements(int64_t depth, int64_t columns) {
+    return depth * divide_up(columns, kPanelColumns<T>) * kPanelColumns<T>;
+  }
+  Range panels() const { return {0, divide_up(columns, kPanelColumns<T>)}; }
+  T* panel(int64_t p) const { return data + p * depth * kPanelColumns<T>; }
+  Range columns_of(Range panels) const {
+    return {minimum(panels.begin * kPanelColumns<T>, columns),
+            minimum(panels.end * kPanelColumns<T>, columns)};
+  }
+
+  // Also adds the rows to `column_sums`, unless that is null.
+  void pack(Matrix<const T> source, Range panels, T* column_sums = nullptr) const {
+    constexpr int N = kPanelColumns<T>;
+    constexpr int64_t kRows = 8;  // read side by side, so that whole cache lines are written
+    for (int64_t first = 0; first < depth; first += kRows) {
+      const int64_t count = minimum(kRows, depth - first);
+      const T* rows[kRows];
+      for (int64_t k = 0; k < count; ++k) rows[k] = source.row(first + k);
+      for (int64_t p = panels.begin; p < panels.end; ++p) {
+        const auto copy = [&](auto active) __attribute__((always_inline)) {
+          auto sums = splat<N>(T(0));
+          for (int64_t k = 0; k < count; ++k) {
+            const auto row = load<N>(rows[k] + p * N, active);
+            store(panel(p) + (first + k) * N, row, All{});
+            sums = sums + row;
+          }
+          if (column_sums != nullptr) add_to(column_sums + p * N, sums, active);
+        };
+        const int64_t width = columns - p * N;
+        width >= N ? copy(All{}) : copy(first_lanes<Mask<sizeof(T), N>>(width));
+      }
+    }
+  }
+
+  // From the dense transpose of this matrix.
+  void pack_transposed(const T* source, Range panels) const {
+    constexpr int N = kPanelColumns<T>;
+    for (int64_t p = panels.begin; p < panels.end; ++p) {
+      const T* const first = source + p * N * depth;
+      const int64_t width = columns - p * N;
+      for (int64_t k = 0; k < depth; ++k) {
+        T* const row = panel(p) + k * N;
+        if (width >= N) {
+          store(row, load_strided<N>(first + k, depth, All{}), All{});
+        } else {
+          for (int j = 0; j < N; ++j) row[j] = j < width ? first[j * depth + k] : 0;
+        }
+      }
+    }
+  }
+};
+
+// target[j * pitch + r] = row(r)[j], for these rows.
+template <class T, class Row>
+void transpose(T* target, int64_t pitch, Range rows, int64_t columns, Row row) {
+  constexpr int N = kLanesOf<T>;
+  int64_t r = rows.begin;
+  for (; r + N <= rows.end; r += N) {
+    const T* sources[N];
+    for (int k = 0; k < N; ++k) sources[k] = row(r + k);
+    for (int64_t j = 0; j < columns; ++j) {
+      const auto column = internal::assemble<T, N>([&](int k) { return sources[k][j]; });
+      store(target + j * pitch + r, column, All{});
+    }
+  }
+  for (; r < rows.end; ++r) {
+    const T* const source = row(r);
+    for (int64_t j = 0; j < columns; ++j) target[j * pitch + r] = source[j];
+  }
+}
+
+// What a product is added to.
+template <class T>
+struct Addend {
+  bool is_result;  // what the result holds already, or else
+  const T* bias;   // this in every row, or zeros if it is null
+};
+
+template <class T>
+struct Tile {
+  const T* const* left;  // the rows
+  T* const* result;
+  int64_t first, depth;  // the stretch of the inner dimension
+  const T* right;
+  int64_t panel_stride;
+  int64_t column, columns_left;
+  Addend<T> addend;
+  const char* ahead;  // what a later tile will read is fetched a little at each step
+  int64_t ahead_step;
+};
+
+template <class T>
+__attribute__((noinline)) void finish_edge(const Tile<T>& tile, const T* sums, int rows, int width) {
+  for (int r = 0; r < rows; ++r) {
+    T* const result = tile.result[r] + tile.column;
+    const T* const bias = tile.addend.bias ? tile.addend.bias + tile.column : nullptr;
+    const T* const addend = tile.addend.is_result ? result : bias;
+    for (int64_t j = 0; j < tile.columns_left; ++j) {
+      result[j] = sums[r * width + j] + (addend ? addend[j] : 0);
+    }
+  }
+}
+
+template <int Rows, int Panels, class T>
+__attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
+  constexpr int kLanes = kLanesOf<T>, kVectors = Panels * kPanelVectors;
+  using V = Vec<T, kLanes>;
+  const T* left[Rows];
+  V sums[Rows][kVectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) {
+    left[r] = tile.left[r] + tile.first;
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = splat<kLanes>(T(0));
+      if (v * kVectorBytes % 64 == 0) __builtin_prefetch(tile.result[r] + tile.column + v * kLanes);
+    }
+  }
+  const T* right = tile.right;
+  const char* ahead = tile.ahead;
+  const int64_t depth = tile.depth, panel_stride = tile.panel_stride, ahead_step = tile.ahead_step;
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k, right += kPanelColumns<T>, ahead += ahead_step) {
+    if constexpr (Panels == 1) __builtin_prefetch(ahead);
+    V factors[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      const T* const place = right + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes;
+      factors[v] = load<kLanes>(place, All{});
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const V scale = splat<kLanes>(left[r][k]);
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v].raw = reg::multiply_add(scale.raw, factors[v].raw, sums[r][v].raw);
+      }
+      asm volatile("");  // a compiler that loads later rows' factors early runs out of registers
+    }
+  }
+  const bool is_edge = tile.columns_left < kVectors * kLanes;
+  const bool adds = !is_edge && (tile.addend.is_result || tile.addend.bias != nullptr);
+  T spare[Rows * kVectors * kLanes];
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) {
+    T* const result = is_edge ? spare + r * kVectors * kLanes : tile.result[r] + tile.column;
+    if (adds) {
+      const T* const addend = tile.addend.is_result ? result : tile.addend.bias + tile.column;
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = sums[r][v] + load<kLanes>(addend + v * kLanes, All{});
+      }
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) store(result + v * kLanes, sums[r][v], All{});
+  }
+  if (is_edge) finish_edge(tile, spare, Rows, kVectors * kLanes);
+}
+
+// Runs the rows over as many of the panels left as suits them, and gives that number. Few rows
+// take several panels at once, to have enough independent sums.
+template <class T>
+int multiply_rows(Tile<T> tile, int64_t rows, int64_t panels_left) {
+  constexpr int kWide = 8 / kPanelVectors, kHalf = kWide / 2;
+  if (rows == 1 && panels_left >= kWide) return multiply_tile<1, kWide>(tile), kWide;
+  if (rows == 2 && panels_left >= kHalf) return multiply_tile<2, kHalf>(tile), kHalf;
+  static constexpr void (*kByRows[])(const Tile<T>&) = {
+      multiply_tile<1, 1, T>, multiply_tile<2, 1, T>, multiply_tile<3, 1, T>,
+      multiply_tile<4, 1, T>, multiply_tile<5, 1, T>, multiply_tile<6, 1, T>};
+  const int tiles = (int(rows) + kTileRows - 1) / kTileRows;
+  const int each = int(rows) / tiles, with_one_more = int(rows) % tiles;
+  tile.ahead_step = (int(sizeof(T)) * kPanelColumns<T> + tiles - 1) / tiles;
+  for (int k = 0; k < tiles; ++k) {
+    const int count = each + (k < with_one_more);
+    kByRows[count - 1](tile);
+    tile.left += count;
+    tile.result += count;
+    tile.ahead += tile.ahead_step * tile.depth;
+  }
+  return 1;
+}
+
+// result = addend + left * right, in these rows and in the columns of these panels.
+template <class T>
+__attribute__((noinline)) void multiply(Matrix<const T> left, Range rows, Packed<T> right,
+                                        Range panels, Matrix<T> result, Addend<T> addend) {
+  // A stretch of one panel stays in the first cache, and a block of rows in the second.
+  constexpr int64_t kMaxRows = 16 * kTileRows;
+  constexpr int64_t kMaxDepth = (kVectorBytes == 64 ? 32768 : 16384) / kVectorBytes / kPanelVectors;
+  const int64_t blocks = divide_up(rows.size(), kMaxRows);
+  const int64_t stretches = maximum(divide_up(right.depth, kMaxDepth), int64_t{1});
+  for (int64_t b = 0; b < blocks; ++b) {
+    const Range block = rows.part(b, blocks);
+    const T* left_rows[kMaxRows];
+    T* result_rows[kMaxRows];
+    for (int64_t r = 0; r < block.size(); ++r) {
+      left_rows[r] = left.row(block.begin + r);
+      result_rows[r] = result.row(block.begin + r);
+    }
+    for (int64_t s = 0; s < stretches; ++s) {
+      const Range stretch = Range{0, right.depth}.part(s, stretches);
+      const int64_t panel_stride = right.depth * kPanelColumns<T>;
+      for (int64_t p = panels.begin; p < panels.end;) {
+        const T* const piece = right.panel(p) + stretch.begin * kPanelColumns<T>;
+        const int64_t column = p * kPanelColumns<T>;
+        const Tile<T> tile = {left_rows,
+                              result_rows,
+                              stretch.begin,
+                              stretch.size(),
+                              piece,
+                              panel_stride,
+                              column,
+                              right.columns - column,
+                              s == 0 ? addend : Addend<T>{true, nullptr},
+                              reinterpret_cast<const char*>(piece + panel_stride),
+                              0};
+        p += multiply_rows(tile, block.size(), panels.end - p);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ovl::recurrence
+
+#endif  // OVL_GEMM_PRODUCT_H_

@@ -1,0 +1,91 @@
+"""Bounds the number of terms that `scatter_add` gives one float32 element."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ovl_tf.analysis import sum_lengths
+from ovl_tf.analysis.accesses import Access, accesses_of, determined
+from ovl_tf.analysis.sum_lengths import Length, is_short, most_passes, product, total
+from ovl_tf.ir import dims
+from ovl_tf.ir import primitives as p
+from ovl_tf.ir.dims import Dim
+from ovl_tf.ir.nodes import Buffer, Compute, Kernel, Load, Operand, Program, Store, Value, walk
+from ovl_tf.ir.types import float32
+
+
+class Keys(NamedTuple):
+    """An input whose entries choose rows of the output, as the ids of an embedding do."""
+
+    input: int
+    most_repeats: Dim  # the sums are short if no entry comes more often
+
+
+class Scattered(NamedTuple):
+    length: Length
+    keys: Keys | None
+
+
+def scattered_sums(program: Program) -> dict[int, Scattered]:
+    """Those that may be long, by place in `program.buffers`. It has indices, not offsets."""
+    lengths: dict[Buffer, list[Length]] = defaultdict(list)
+    keyed: dict[Buffer, list[tuple[Buffer | None, Length]]] = defaultdict(list)
+    for kernel in program.kernels:
+        stores = (s for s in walk(kernel.body) if isinstance(s, Store))
+        summed = {s.buffer for s in stores if s.accumulate and s.value.dtype is float32}
+        if not summed:
+            continue
+        most, accesses = most_passes(kernel), accesses_of(kernel)
+        loads = _integer_loads(kernel, accesses)
+        for access in (access for buffer in summed for access in accesses[buffer]):
+            buffer = access.statement.buffer
+            lengths[buffer].append(_repeats(access, (), most))
+            keyed[buffer].append(next(_keys_of(access, loads, most), (None, None)))
+    found = {}
+    for place, buffer in enumerate(program.buffers):
+        if not is_short(length := total(lengths[buffer])):
+            found[place] = Scattered(length, _common_keys(program, keyed[buffer]))
+    return found
+
+
+def _repeats(access: Access, also_fixed: Sequence[Dim], most: Mapping[Value, Length]) -> Length:
+    fixed = determined((*access.index, *access.zeros, *also_fixed), access.counters)
+    return product(most[counter] for counter in access.counters if counter not in fixed)
+
+
+def _integer_loads(
+    kernel: Kernel, accesses: Mapping[Buffer, list[Access]]
+) -> dict[Operand, Access]:
+    """By the loaded value, also after a widening cast."""
+    loads: dict[Operand, Access] = {
+        access.statement.result: access
+        for buffer, own in accesses.items()
+        for access in own
+        if buffer.dtype.is_integer and isinstance(access.statement, Load)
+    }
+    for s in walk(kernel.body):
+        if isinstance(s, Compute) and s.primitive is p.CAST and s.arguments[0] in loads:
+            if s.result.dtype.is_integer and s.result.dtype.size >= s.arguments[0].dtype.size:
+                loads[s.result] = loads[s.arguments[0]]
+    return loads
+
+
+def _keys_of(
+    access: Access, loads: Mapping[Operand, Access], most: Mapping[Value, Length]
+) -> Iterator[tuple[Buffer, Length]]:
+    """Each input that gives a component of the index, with an element's terms for one entry."""
+    for component in access.statement.index:
+        load = loads.get(component)
+        # With less than a row for each entry, counting the entries would cost as much as it saves.
+        if load and load.values < access.counters.keys():
+            yield load.statement.buffer, _repeats(access, load.index, most)
+
+
+def _common_keys(program: Program, keyed: Sequence[tuple[Buffer | None, Length]]) -> Keys | None:
+    source, each = keyed[0][0], total(terms for _, terms in keyed)
+    if each is None or source not in program.inputs or any(b is not source for b, _ in keyed):
+        return None
+    most_repeats = dims.floor_divide(sum_lengths.SHORT, dims.maximum(each, 1))
+    return Keys(program.inputs.index(source), most_repeats)

@@ -1,1 +1,0 @@
-"""Prints lowered programs as source code. The decisions were made in `passes`."""

@@ -1,0 +1,1 @@
+"""Applying operators: their inputs, their handles, and which trace serves a call."""

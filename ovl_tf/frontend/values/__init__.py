@@ -1,0 +1,1 @@
+"""What an operator computes with: scalars, sizes, tensors, and the functions of those."""

@@ -1,0 +1,228 @@
+"""Inputs, outputs, local tensors and the worker's position."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ovl_tf.errors import OperatorIndexError, OperatorTypeError, OperatorValueError
+from ovl_tf.frontend.context import current
+from ovl_tf.frontend.frames import here
+from ovl_tf.frontend.values.scalars import Arithmetic, Scalar, as_dtype
+from ovl_tf.frontend.values.shapes import HasTensorType, TensorType, as_dims
+from ovl_tf.frontend.values.sizes import as_dim, size_of
+from ovl_tf.frontend.values.typing_rules import Kind, Term, TracedTerm, adapt, as_term
+from ovl_tf.ir.nodes import Allocate, Buffer, Const, Load, Operand, Role, Store, Value, dim_operand
+from ovl_tf.ir.types import DType, bool_, int64
+
+
+class Position(Arithmetic, HasTensorType):
+    """Which worker this is: one index value per axis of the grid."""
+
+    __slots__ = ("_components",)
+
+    def __init__(self, values: tuple[Value, ...]) -> None:
+        self._components = tuple(Scalar(TracedTerm(value, int64, Kind.INDEX)) for value in values)
+
+    @property
+    def tensor_type(self) -> TensorType:
+        return TensorType(len(self), int64)
+
+    def __len__(self) -> int:
+        return len(self._components)
+
+    def __iter__(self) -> Iterator[Scalar]:
+        return iter(self._components)
+
+    def __getitem__(self, axis: Any) -> Any:
+        if isinstance(axis, slice):
+            return list(self._components[axis])
+        if not -len(self) <= operator.index(axis) < len(self):
+            raise OperatorIndexError(
+                f"the position has {len(self)} component(s), so there is no pos[{axis}].", here()
+            )
+        return self._components[axis]
+
+    def _as_term(self) -> Term:
+        if len(self) != 1:
+            raise OperatorTypeError(
+                f"a position with {len(self)} components is not one number. Take them apart, with "
+                "`pos[0]` or `i, j = pos`.",
+                here(),
+            )
+        return as_term(self._components[0])
+
+
+class Tensor(Arithmetic, HasTensorType):
+    """An input, an output or a local tensor, read and written one element at a time."""
+
+    __slots__ = ("_buffer", "_type")
+    __hash__ = object.__hash__
+
+    def __init__(self, buffer: Buffer, dtype: DType) -> None:
+        self._buffer = buffer
+        self._type = TensorType([size_of(dim) for dim in buffer.shape], dtype)
+
+    @property
+    def tensor_type(self) -> TensorType:
+        return self._type
+
+    def __getitem__(self, index: Any) -> Scalar:
+        if self._buffer.role is Role.OUTPUT:
+            raise OperatorTypeError(
+                "an output cannot be read. Keep the value in a name or in `ovl.zeros(...)`, "
+                "or add to the output with `ovl.scatter_add(out, index, value)`.",
+                here(),
+            )
+        result = Value(self.dtype.computed)
+        current().emit(Load(result, self._buffer, self._index(index), here()))
+        return Scalar(TracedTerm(result, self.dtype))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._store(index, value, accumulate=False)
+
+    def _store(self, index: Any, value: Any, accumulate: bool) -> None:
+        if self._buffer.role is Role.INPUT:
+            raise OperatorTypeError(
+                f"the input `{self._buffer.name}` cannot be written. Store in an output, such as "
+                f"`ovl.output_like({self._buffer.name})`.",
+                here(),
+            )
+        element = adapt(as_term(value), self.dtype)
+        current().emit(Store(self._buffer, self._index(index), element, here(), accumulate))
+
+    def _index(self, index: Any) -> tuple[Operand, ...]:
+        current().use(self._buffer)
+        is_vector = isinstance(index, (Tensor, np.ndarray)) and len(index.shape) == 1
+        components = (
+            list(index) if is_vector or isinstance(index, (tuple, list, Position)) else [index]
+        )
+        if len(components) != self.rank:
+            raise OperatorIndexError(
+                f"{self._describe()} has rank {self.rank}, so its index needs {self.rank} "
+                f"component(s), not {len(components)}.",
+                here(),
+            )
+        return tuple(self._component(item, axis) for axis, item in enumerate(components))
+
+    def _component(self, item: Any, axis: int) -> Operand:
+        if isinstance(item, slice) or item is Ellipsis or item is None:
+            raise OperatorTypeError(
+                "tensors are indexed one element at a time: write a loop instead of a slice.",
+                here(),
+            )
+        if isinstance(item, Position) and len(item) != 1:
+            raise OperatorIndexError(
+                f"a position with {len(item)} components cannot be one component of an index. "
+                "Unpack it: `x[(*pos, k)]`.",
+                here(),
+            )
+        if not isinstance(item, (int, float, np.number)):
+            term = as_term(item)
+            if isinstance(term, TracedTerm) and term.dtype.is_float and not term.whole:
+                raise OperatorTypeError(
+                    "an index must be an integer. For a whole quotient write `//`, not `/`, and "
+                    "convert any other float with `int(value)`.",
+                    here(),
+                )
+            return adapt(term, int64, widen=True)
+        dim, size = as_dim(item), self._buffer.shape[axis]
+        if False in (current().decide(dim, ">="), current().decide(size - 1 - dim, ">=")):
+            raise OperatorIndexError(
+                f"index {size_of(dim)!r} is out of range for axis {axis} of {self._describe()}, of "
+                f"shape {self.shape}. Indices count from 0, and the last is `size - 1`, not -1.",
+                here(),
+            )
+        return dim_operand(dim)
+
+    def _describe(self) -> str:
+        name = self._buffer.name
+        return f"tensor `{name}`" if name else f"this {self._buffer.role.value} tensor"
+
+    def __len__(self) -> int:
+        if not self.rank:
+            raise OperatorTypeError(f"{self._describe()} has rank 0, so it has no length.", here())
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Scalar]:
+        return (self[index] for index in range(len(self)))
+
+    def _as_term(self) -> Term:
+        if self.rank:
+            raise OperatorTypeError(
+                f"{self._describe()} is a whole tensor, and an operator computes with one element "
+                "at a time. Index it, as in `x[pos]`.",
+                here(),
+            )
+        return as_term(self[()])
+
+    def __repr__(self) -> str:
+        return f"<{self._buffer.role.value} {self.dtype}{self.shape}>"
+
+
+def position_in(shape: Any) -> Position:
+    """Starts one worker for each position in `shape`, and gives this worker's. Call it once."""
+    trace = current()
+    if trace.grid is not None:
+        raise OperatorValueError(
+            "`position_in` is called a second time. Keep the first result, and cover further axes "
+            "with a loop or a second operator.",
+            here(),
+        )
+    trace.grid = as_dims(shape)
+    trace.position = tuple(Value(int64) for _ in trace.grid)
+    for component in trace.position:
+        trace.define(component, trace.body)
+    return Position(trace.position)
+
+
+def output(shape: Any, dtype: Any = None) -> Tensor:
+    """Declares an output, from a shape and a dtype or from a TensorType. It starts as zeros."""
+    if isinstance(shape, TensorType):
+        shape, dtype = shape.shape, shape.dtype if dtype is None else dtype
+    elif dtype is None:
+        raise OperatorTypeError(
+            "`output` needs a dtype: write `ovl.output(shape, dtype)` or `ovl.output_like(x)`.",
+            here(),
+        )
+    trace = current()
+    buffer = Buffer("", as_dtype(dtype), as_dims(shape), Role.OUTPUT)
+    trace.outputs[buffer] = here()
+    trace.define(buffer, trace.body)
+    return Tensor(buffer, buffer.dtype)
+
+
+def output_like(tensor: Any) -> Tensor:
+    """Declares an output with the shape and dtype of `tensor`."""
+    return output(TensorType.like(tensor))
+
+
+def _local(shape: Any, dtype: DType, fill: int) -> Tensor:
+    buffer = Buffer("", dtype.computed, as_dims(shape), Role.LOCAL)
+    current().emit(Allocate(buffer, Const(fill, buffer.dtype)))
+    return Tensor(buffer, dtype)
+
+
+def zeros(shape: Any, dtype: Any) -> Tensor:
+    """A tensor of zeros that is private to the worker, and can be read and written."""
+    return _local(shape, as_dtype(dtype), 0)
+
+
+def ones(shape: Any, dtype: Any) -> Tensor:
+    """A tensor of ones that is private to the worker, and can be read and written."""
+    return _local(shape, as_dtype(dtype), 1)
+
+
+def scatter_add(out: Tensor, index: Any, value: Any) -> None:
+    """Adds `value` to `out[index]`. Any number of workers may add to one element."""
+    if not isinstance(out, Tensor) or out.dtype is bool_:
+        raise OperatorTypeError(
+            f"`scatter_add` adds to an output of a number type, not to {out!r}.", here()
+        )
+    if out._buffer.role is Role.LOCAL:
+        out[index] += value
+    else:
+        out._store(index, value, accumulate=True)

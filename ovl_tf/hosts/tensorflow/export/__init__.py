@@ -1,0 +1,1 @@
+"""Ops as standalone C++ sources. `write` is the way in."""

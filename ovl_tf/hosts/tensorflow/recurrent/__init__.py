@@ -1,0 +1,1 @@
+"""The two ways in which TensorFlow runs a recurrence."""

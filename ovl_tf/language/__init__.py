@@ -1,1 +1,0 @@
-"""What users write, and how it is traced to IR."""

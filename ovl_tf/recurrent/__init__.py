@@ -1,0 +1,1 @@
+"""From a cell to the ops that run it over whole sequences."""

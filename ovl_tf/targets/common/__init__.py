@@ -1,0 +1,1 @@
+"""The C++ that every target prints."""

@@ -1,0 +1,1 @@
+"""CUDA kernels, and the C++ that launches them. `unit` is the way in."""

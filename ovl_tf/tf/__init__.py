@@ -1,1 +1,0 @@
-"""Operators as TensorFlow ops. `ovl_tf` imports this package, and TensorFlow, on first use."""

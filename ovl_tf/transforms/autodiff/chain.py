@@ -1,0 +1,140 @@
+"""The gradient of a step, and by the chain rule, of a graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from ovl_tf.ir import dims
+from ovl_tf.ir import primitives as p
+from ovl_tf.ir.graph import (
+    Argument,
+    Composite,
+    Graph,
+    Result,
+    Rule,
+    Source,
+    Step,
+    unpaired,
+)
+from ovl_tf.ir.nodes import Buffer, Const, Kernel, Operand, Program, Requirement, Role, Value
+from ovl_tf.ir.types import DType, int64
+from ovl_tf.transforms.autodiff.derive import derive
+from ovl_tf.transforms.builder import Builder
+
+Flags = tuple[bool, ...]
+
+
+def needs_every_seed(rule: Rule | None) -> bool:
+    """A paired gradient is given zeros for the outputs that have no gradient."""
+    return rule is not None and not isinstance(rule, Composite)
+
+
+def gradient_of(
+    program: Program, rule: Rule | None, wanted: Flags, given: Flags, is_serial: bool = False
+) -> Graph:
+    """The `wanted` inputs' gradients, from the inputs followed by the outputs' gradients.
+
+    Those not `given` are not read, unless `needs_every_seed`.
+    """
+    wanted = tuple(w and b.dtype.is_float for w, b in zip(wanted, program.inputs, strict=True))
+    if not any(wanted) or not any(b.dtype.is_float for b in program.outputs):
+        return Graph((), (None,) * len(wanted))
+    if rule is None:
+        return derive(program, wanted, given, is_serial)
+    if isinstance(rule, Composite):
+        return backward(rule.members, wanted, given, is_serial)
+    if isinstance(rule.graph, Exception):
+        raise rule.graph
+    outputs = (s if w else None for s, w in zip(rule.graph.outputs, wanted, strict=True))
+    return Graph(rule.graph.steps, tuple(outputs)).pruned()
+
+
+def backward(graph: Graph, wanted: Flags, given: Flags, is_serial: bool = False) -> Graph:
+    """As `gradient_of`, for a graph. It computes again the results that it needs."""
+    active: set[Source] = {Argument(k) for k, is_wanted in enumerate(wanted) if is_wanted}
+    for number, step in enumerate(graph.steps):
+        if not active.isdisjoint(step.inputs):
+            outputs = enumerate(step.program.outputs)
+            active.update(Result(number, k) for k, buffer in outputs if buffer.dtype.is_float)
+    chain = _Chain(graph, is_serial)
+    for number, source in enumerate(graph.outputs):
+        if given[number] and source is not None and source in active:
+            chain.shares.setdefault(source, []).append(Argument(len(wanted) + number))
+    for number in reversed(range(len(graph.steps))):
+        chain.reverse(number, tuple(source in active for source in graph.steps[number].inputs))
+    gradients = tuple(chain.total(Argument(number)) for number in range(len(wanted)))
+    return Graph(tuple(chain.steps), gradients).pruned()
+
+
+class _Chain:
+    def __init__(self, graph: Graph, is_serial: bool) -> None:
+        self._is_serial = is_serial
+        self.steps = list(graph.steps)
+        self.shares: dict[Source, list[Source]] = {}
+        self._types = {
+            source: buffer
+            for number, step in enumerate(graph.steps)
+            for source, buffer in (
+                *zip(step.inputs, step.program.inputs, strict=True),
+                *((Result(number, k), b) for k, b in enumerate(step.program.outputs)),
+            )
+        }
+
+    def reverse(self, number: int, wanted: Flags) -> None:
+        step = self.steps[number]
+        results = [Result(number, k) for k in range(len(step.program.outputs))]
+        seeds = [self.total(result) for result in results]
+        if all(seed is None for seed in seeds):
+            return
+        rule = step.rule()
+        if needs_every_seed(rule):
+            seeds = [
+                self._combine([], result) if seed is None else seed
+                for seed, result in zip(seeds, results, strict=True)
+            ]
+        gradient = gradient_of(
+            step.program, rule, wanted, tuple(s is not None for s in seeds), self._is_serial
+        )
+        shares = gradient.inline([*step.inputs, *seeds], self.steps)
+        for source, share in zip(step.inputs, shares, strict=True):
+            if share is not None:
+                self.shares.setdefault(source, []).append(share)
+
+    def total(self, source: Source) -> Source | None:
+        shares = self.shares.get(source, [])
+        return self._combine(shares, source) if len(shares) > 1 else next(iter(shares), None)
+
+    def _combine(self, shares: Sequence[Source], like: Source) -> Source:
+        buffer = self._types[like]
+        sizes = tuple(size if isinstance(size, int) else None for size in buffer.shape)
+        program = _sum_program(buffer.dtype, sizes, len(shares))
+        self.steps.append(Step(program, tuple(shares) or (like,), unpaired))
+        return Result(len(self.steps) - 1, 0)
+
+
+@functools.lru_cache(maxsize=256)
+def _sum_program(dtype: DType, sizes: tuple[int | None, ...], terms: int) -> Program:
+    """The sum of `terms` tensors; for none, zeros like the one input."""
+    inputs = tuple(
+        Buffer("term", dtype, dims.input_shape(number, sizes), Role.INPUT)
+        for number in range(max(terms, 1))
+    )
+    shape, name = inputs[0].shape, "sum" if terms else "zeros"
+    requirements = tuple(
+        Requirement(size, "==", first, "a gradient must have the shape of its tensor")
+        for buffer in inputs
+        for size, first in zip(buffer.shape, shape, strict=True)
+        if size != first
+    )
+    total, builder = Buffer(name, dtype, shape, Role.OUTPUT), Builder()
+    position = tuple(Value(int64) for _ in shape)
+    with builder.block() as body:
+        value: Operand = Const(0, dtype.computed)
+        for number, buffer in enumerate(inputs[:terms]):
+            term = builder.load(buffer, position)
+            value = builder.compute(p.ADD, value, term) if number else term
+        builder.store(total, position, value)
+    return Program(
+        name, inputs, (total,), (Kernel(name, shape, position, tuple(body)),), requirements
+    )

@@ -1,0 +1,192 @@
+"""The forward sweep, which saves what the reverse sweep cannot compute again.
+
+That is only what is loaded from variables and local tensors. Each such load gets a tape: a local
+tensor indexed by the enclosing loops. Tapes that nothing reads are dead code, so an additive
+accumulator costs nothing. A loop with no bound on its passes has only its starting state saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ovl_tf.analysis.ranges import Ranges
+from ovl_tf.ir import dims
+from ovl_tf.ir.dims import Dim
+from ovl_tf.ir.nodes import (
+    Allocate,
+    Block,
+    Buffer,
+    Check,
+    Compute,
+    Const,
+    If,
+    Kernel,
+    Load,
+    Loop,
+    Operand,
+    Role,
+    Statement,
+    Store,
+    Value,
+    dim_operand,
+    operand_dim,
+    operands,
+    stored_buffers,
+    walk,
+)
+from ovl_tf.ir.types import DType, int64
+from ovl_tf.transforms.builder import Builder
+from ovl_tf.transforms.rewriter import KernelRewriter
+from ovl_tf.transforms.terms import Term, each_index
+
+_MAX_SPARE_PASSES = 4096  # a larger constant limit, on a loop that may end early, is just a cap
+
+
+def loop_bounds(kernel: Kernel) -> dict[Loop, Dim]:
+    """The most passes that a loop makes, for the loops where a launch knows that."""
+    definitions: dict[Operand, Compute] = {
+        s.result: s for s in walk(kernel.body) if isinstance(s, Compute)
+    }
+    ranges, bounds = Ranges(definitions.get), {}
+
+    def visit(block: Block) -> None:
+        for statement in block:
+            if isinstance(statement, Compute):
+                ranges.define(statement.result)
+            elif isinstance(statement, If):
+                for arm, holds in ((statement.then, True), (statement.otherwise, False)):
+                    with ranges.scope():
+                        ranges.assume(statement.condition, holds)
+                        visit(arm)
+            elif isinstance(statement, Loop):
+                with ranges.scope():
+                    ranges.count_up(statement.index, statement.count)
+                    count = operand_dim(statement.count)
+                    bound = ranges.limit(statement.index) if count is None else count
+                    is_exact = count is not None and statement.running is None
+                    is_cap = isinstance(bound, int) and bound > _MAX_SPARE_PASSES
+                    if bound is not None and (is_exact or not is_cap):
+                        bounds[statement] = dims.maximum(bound, 0)
+                    visit(statement.body)
+
+    for index, extent in zip(kernel.position, kernel.grid, strict=True):
+        ranges.count_up(index, dim_operand(extent), is_exact=True)
+    visit(kernel.body)
+    return bounds
+
+
+def settled_loads(body: Block) -> set[Load]:
+    """The loads from local buffers that nothing writes afterwards, which can simply be repeated."""
+    outermost = {statement.buffer for statement in body if isinstance(statement, Allocate)}
+    settled: set[Load] = set()
+    for statement in reversed(body):
+        outermost -= stored_buffers((statement,)).keys()
+        settled.update(
+            s for s in walk((statement,)) if isinstance(s, Load) and s.buffer in outermost
+        )
+    return settled
+
+
+def outer_locals(loop: Loop) -> list[Buffer]:
+    """The local buffers from outside the loop that it reads or writes."""
+    statements = list(walk(loop.body))
+    own = {s.buffer for s in statements if isinstance(s, Allocate)}
+    used = (s.buffer for s in statements if isinstance(s, (Load, Store)))
+    return [b for b in dict.fromkeys(used) if b.role is Role.LOCAL and b not in own]
+
+
+class Tape(NamedTuple):
+    buffer: Buffer
+    counters: tuple[Value, ...]  # the loop indices of the forward kernel that select an entry
+
+
+class Tapes:
+    """The tapes for one run of a block, allocated where this is made."""
+
+    def __init__(
+        self, builder: Builder, block: Block, bounds: Mapping[Loop, Dim], settled: set[Load]
+    ) -> None:
+        self._builder, self.bounds, self._settled = builder, bounds, settled
+        self.loads: dict[Load, Tape] = {}
+        self.passes: dict[Loop, Tape] = {}  # of loops that can end early
+        self.starts: dict[Loop, dict[Buffer, Tape]] = {}  # of loops with no bound
+        self._varies_with: dict[Operand, frozenset[Loop]] = {}
+        self._plan(block, {})
+
+    def _plan(self, block: Block, loops: dict[Loop, set[Buffer]]) -> None:
+        """`loops` are those around the block, each with the buffers that it changes."""
+        for statement in block:
+            varying = frozenset().union(
+                *(self._varies_with.get(x, ()) for x in operands(statement))
+            )
+            if isinstance(statement, Load):
+                buffer = statement.buffer
+                varying |= {loop for loop, changed in loops.items() if buffer in changed}
+                if buffer.role is Role.LOCAL and statement not in self._settled:
+                    around = [loop for loop in loops if loop in varying]
+                    self.loads[statement] = self._tape(buffer.name, buffer.dtype, around)
+            if isinstance(statement, (Compute, Load)):
+                self._varies_with[statement.result] = varying
+            elif isinstance(statement, If):
+                self._plan(statement.then + statement.otherwise, loops)
+            elif isinstance(statement, Loop):
+                self._plan_loop(statement, loops)
+
+    def _plan_loop(self, loop: Loop, loops: dict[Loop, set[Buffer]]) -> None:
+        if loop.running is not None:
+            self.passes[loop] = self._tape("passes", int64, list(loops))
+        if loop in self.bounds:
+            self._varies_with[loop.index] = frozenset((loop,))
+            changed = {s.buffer for s in walk(loop.body) if isinstance(s, (Store, Allocate))}
+            self._plan(loop.body, {**loops, loop: changed})
+        else:
+            self.starts[loop] = {
+                buffer: self._tape(buffer.name, buffer.dtype, list(loops), *buffer.shape)
+                for buffer in outer_locals(loop)
+            }
+
+    def _tape(self, name: str, dtype: DType, loops: list[Loop], *entry_shape: Dim) -> Tape:
+        shape = (*(self.bounds[loop] for loop in loops), *entry_shape)
+        buffer = Buffer(f"{name}_tape", dtype, shape, Role.LOCAL)
+        self._builder.allocate(buffer, Const(0, dtype))
+        return Tape(buffer, tuple(loop.index for loop in loops))
+
+
+class ForwardSweep(KernelRewriter):
+    """Copies forward code for its effect on local buffers, and fills `tapes` if there are any."""
+
+    def __init__(self, parent: KernelRewriter, tapes: Tapes | None) -> None:
+        super().__init__()
+        self.builder, self.values, self.buffers = parent.builder, parent.values, parent.buffers
+        self._tapes = tapes
+
+    def statement(self, statement: Statement) -> None:
+        is_shared = isinstance(statement, Store) and statement.buffer.role is not Role.LOCAL
+        if not (is_shared or isinstance(statement, Check)):
+            super().statement(statement)
+
+    def load(self, load: Load) -> Operand:
+        value = super().load(load)
+        if self._tapes and load in self._tapes.loads:
+            self._save(self._tapes.loads[load], value)
+        return value
+
+    def _save(self, tape: Tape, value: Operand, *entry: Operand) -> None:
+        self.builder.store(tape.buffer, (*self.operands(tape.counters), *entry), value)
+
+    def loop(self, loop: Loop) -> None:
+        builder, tapes = self.builder, self._tapes
+        for buffer, tape in (tapes.starts.get(loop, {}) if tapes else {}).items():
+            with each_index(builder, buffer.shape) as entry:
+                self._save(tape, builder.load(self.buffers[buffer], entry), *entry)
+        inner = self if tapes and loop in tapes.bounds else ForwardSweep(self, None)
+        passes, index = builder.variable(dim_operand(0), "passes"), Value(int64, loop.index.name)
+        self.values[loop.index] = index
+        with builder.loop_body() as body:
+            builder.store(passes, (), (Term(builder, index) + 1).operand)
+            inner.block(loop.body)
+        running = loop.running and self.buffers[loop.running]
+        builder.loop(index, self.operand(loop.count), body, running)
+        if tapes and loop in tapes.passes:
+            self._save(tapes.passes[loop], builder.load(passes))

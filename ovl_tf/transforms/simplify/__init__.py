@@ -1,0 +1,1 @@
+"""Rewrites that keep the meaning of a program, and make it cheaper on any target."""

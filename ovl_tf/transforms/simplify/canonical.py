@@ -1,0 +1,20 @@
+"""Folds constants, shares repeated work, and writes sizes that must be equal alike."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ovl_tf.ir import equalities
+from ovl_tf.ir.nodes import Program
+from ovl_tf.transforms.rewriter import KernelRewriter, Rewriter
+
+
+def simplify(program: Program) -> Program:
+    return Rewriter(equalities.solve(program.requirements)).program(program)
+
+
+def with_signature_of(source: Program, program: Program) -> Program:
+    """A simplified program with the inputs of `source`, whose unknown sizes are plain symbols."""
+    copy = KernelRewriter()
+    copy.buffers.update(zip(program.inputs, source.inputs, strict=True))
+    return replace(program, inputs=source.inputs, kernels=tuple(map(copy.kernel, program.kernels)))
