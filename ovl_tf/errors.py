@@ -31,15 +31,13 @@ NOWHERE = Location("<generated>", 0)
 class OperatorError(Exception):
     """Base of every error about an operator's definition, arguments or run."""
 
-    ag_pass_through = True  # inside `tf.function`, AutoGraph would turn it into a StagingError
-
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message if location is None else f"{message}\n{location.excerpt()}")
         self.location = location
 
 
 class OperatorSyntaxError(OperatorError, SyntaxError):
-    """Python control flow or assignment was used where the traced form is needed."""
+    """The Python cannot be carried into a kernel."""
 
 
 class OperatorTypeError(OperatorError, TypeError):

@@ -1,17 +1,18 @@
 """The report on whether operators can be built here."""
 
 import contextlib
-import importlib
+import functools
 import os
 import platform
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from ovl_tf._version import version
 from ovl_tf.cli import cuda
-from ovl_tf.cli.optional import tensorflow_host
+from ovl_tf.cli.hosts import HOSTS
 from ovl_tf.runtime import build, cache, cpu, runner, toolchain
 from ovl_tf.runtime.cache_folder import Store
 
@@ -19,20 +20,19 @@ _NOTABLE_FEATURES = ("sse2", "sse4_2", "avx", "avx2", "fma", "f16c", "avx512f", 
 
 
 def doctor() -> int:
-    """Report on the compiler, TensorFlow, the CPU, CUDA and the cache."""
+    """Report on the compiler, the frameworks, the CPU, CUDA and the cache."""
     rows: dict[str, Callable[[], str]] = {
         "ovl_tf": lambda: f"{version}, Python {platform.python_version()} ({sys.executable})",
         "compiler": _compiler,
-        "TensorFlow": _tensorflow,
+        **{host.NAME: functools.partial(_version, host) for host in HOSTS},
         "CPU": _cpu,
         "vectors": _vectors,
-        "threads": lambda: f"{cpu.thread_count()} outside TensorFlow",
+        "threads": lambda: f"{cpu.thread_count()} for evaluate and profile",
         "CUDA driver": cuda.describe_driver,
         "NVRTC": cuda.describe_nvrtc,
         "cache": _cache,
         "NumPy runner": _runner,
-        "TensorFlow host": _host,
-        "XLA support": _xla,
+        **{n: functools.partial(_library, host, n) for host in HOSTS for n in host.LIBRARIES},
     }
     problems: set[str] = set()
     for name, describe in rows.items():
@@ -55,10 +55,10 @@ def _compiler() -> str:
     return f"{compiler}: {compiler.version()}"
 
 
-def _tensorflow() -> str:
-    if tensorflow_host() is None:
+def _version(host: ModuleType) -> str:
+    if not host.is_installed():
         return "not installed, so operators run only through evaluate and profile"
-    return str(importlib.import_module("tensorflow").__version__)
+    return str(host.version())
 
 
 def _cpu() -> str:
@@ -93,14 +93,10 @@ def _runner() -> str:
     return _readiness(artefact)
 
 
-def _host() -> str:
-    host = tensorflow_host()
-    return _readiness(host.host_artefact()) if host else "not needed"
-
-
-def _xla() -> str:
-    host = tensorflow_host()
-    return _readiness(host.xla_artefact(), "build --xla") if host else "not needed"
+def _library(host: ModuleType, name: str) -> str:
+    artefact, option = host.LIBRARIES[name]
+    command = f"build --{option}" if option else "build"
+    return _readiness(artefact(), command) if host.is_installed() else "not needed"
 
 
 def _readiness(artefact: cache.Artefact, command: str = "build") -> str:

@@ -6,35 +6,34 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import ovl_tf
 from ovl_tf._version import version
 from ovl_tf.cli.doctor import doctor
-from ovl_tf.cli.optional import tensorflow_host
+from ovl_tf.cli.hosts import HOSTS, export_model
 from ovl_tf.errors import OperatorError
 from ovl_tf.runtime import cache, runner, toolchain
 
 
-def build(xla: bool) -> int:
+def build(**options: bool) -> int:
     """Build the one-time libraries now, instead of at first use."""
-    toolchain.find_compiler()  # fail before the slow import of TensorFlow
+    toolchain.find_compiler()  # fail before the slow import of a framework
     with ThreadPoolExecutor() as executor:
         builds = {"NumPy runner": executor.submit(runner.build_runner)}
-        if host := tensorflow_host():
-            builds["TensorFlow host"] = executor.submit(host.build_host)
-            if xla:
-                builds["XLA support"] = executor.submit(host.build_xla)
+        for host in HOSTS:
+            for name, (artefact, option) in host.LIBRARIES.items():
+                if option and not options[option]:
+                    continue
+                if host.is_installed():
+                    builds[name] = executor.submit(cache.find_or_build, artefact())
+                else:
+                    print(f"{name}: skipped, since {host.NAME} is not installed")
         for name, path in builds.items():
             print(f"{name}: {path.result()}")
-    if host is None:
-        print("TensorFlow host: skipped, since TensorFlow is not installed")
     return 0
 
 
 def export(model: str, output: str) -> int:
     """Write a SavedModel's ops as standalone sources, and build them into one library."""
-    if tensorflow_host() is None:
-        raise toolchain.ToolchainError("Exporting needs TensorFlow, which is not installed.")
-    print(ovl_tf.export(model, output))
+    print(export_model(model, output))
     return 0
 
 

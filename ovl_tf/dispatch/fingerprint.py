@@ -200,8 +200,8 @@ def _take_apart(value: Any) -> _Parts:
         if value.nbytes > _MAX_ARRAY_BYTES or value.dtype.hasobject or hasattr(value, "__dict__"):
             raise _Opaque
         return (kind, value.dtype, value.shape, value.tobytes()), ()
-    is_tensorflows = _package(kind.__module__) == "tensorflow"
-    if isinstance(value, np.dtype) or (is_tensorflows and hasattr(kind, "as_numpy_dtype")):
+    is_librarys = _package(kind.__module__) in _TOO_LARGE
+    if isinstance(value, np.dtype) or (is_librarys and hasattr(kind, "as_numpy_dtype")):
         return (kind, value), ()
     if kind in _C_METHODS and _is_pure(getattr(value, "__objclass__", None) or value.__self__):
         return value, ()  # such as `str.upper`

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovl_tf.dispatch.inputs import StaticShape
 from ovl_tf.errors import Location
 from ovl_tf.ir import dims, equalities
-from ovl_tf.ir.dims import Shape, Symbol
+from ovl_tf.ir.dims import Shape, StaticShape, Symbol
 from ovl_tf.ir.graph import Argument, Graph, Result, Step, unpaired
 from ovl_tf.ir.nodes import Buffer, Kernel, Load, Program, Requirement, Role, Store, Value
 from ovl_tf.ir.types import int64

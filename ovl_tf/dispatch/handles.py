@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from ovl_tf.dispatch import hosts
-from ovl_tf.dispatch.inputs import Input, StaticShape
+from ovl_tf.dispatch.inputs import Input
 from ovl_tf.dispatch.specialisation import Specialisation
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.frontend.frames import here
 from ovl_tf.frontend.values.shapes import HasTensorType, TensorType
+from ovl_tf.ir.dims import StaticShape
 from ovl_tf.ir.graph import Argument, Graph, Paired, Result, Source, Step
 from ovl_tf.ir.nodes import Program
 
@@ -47,7 +48,7 @@ class Application:
         self.is_eager = is_eager
         self.paired = paired
         self.site = site
-        # The framework's own notes: the outputs that it has made, and who fused the others away.
+        # The host's own notes: the outputs that it has made, and who fused the others away.
         self.tensors: Any = None
         self.readers: Any = None
 
@@ -94,11 +95,6 @@ class Lazy(HasTensorType):
         raise OperatorTypeError(
             "a handle has no value yet. Get one with `ovl.evaluate` or `ovl.as_tensorflow`.", here()
         )
-
-    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
-        framework = hosts.framework()
-        assert framework is not None
-        return framework.convert(self._only_output())
 
 
 class Output(Lazy):

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.frontend.frames import here
 from ovl_tf.frontend.values.scalars import Arithmetic
+from ovl_tf.ir.dims import StaticShape
 from ovl_tf.ir.types import DType
-
-StaticShape = tuple[int | None, ...]
 
 _NUMPY = np.ndarray, np.generic
 _ALIGNMENT = 64  # frameworks copy an array that is less aligned

@@ -23,16 +23,8 @@ from ovl_tf.frontend.translation import source
 _families: Recent[Hashable, Family] = Recent(1024)
 
 
-def keep_from_autograph(function: Any) -> Any:
-    """Inside `tf.function`, AutoGraph would rewrite `function` and all that it calls."""
-    function.autograph_info__ = None
-    return function
-
-
 class OperatorFunction:
     """What `@operator` makes of a function. Calling it gives a handle."""
-
-    autograph_info__ = None
 
     def __init__(
         self, function: Callable[..., Any], name: str, parameters: Parameters, forbid_none: bool
@@ -48,7 +40,7 @@ class OperatorFunction:
         """Takes the function's name, documentation and signature."""
         functools.update_wrapper(self, function, updated=())
         self.__signature__ = inspect.signature(function)
-        del vars(self)["__wrapped__"]  # `tf.function` would unwrap an operator given as an argument
+        del vars(self)["__wrapped__"]  # a framework may unwrap an operator given as an argument
 
     def __call__(self, /, *tensors: Any, **constants: Any) -> Handle:
         try:
@@ -68,12 +60,12 @@ class OperatorFunction:
                         here(),
                     )
         inputs: list[Input | Output] = []
-        sizes, kinds, is_eager, framework = [], [], True, hosts.framework()
+        sizes, kinds, is_eager, host = [], [], True, hosts.current()
         for value in arguments:
             item: Input | Output | None
             if isinstance(value, Lazy):
                 item = value._only_output()
-            elif framework is None or (item := framework.read(value)) is None:
+            elif host is None or (item := host.read(value)) is None:
                 item = read_array(value, names[len(inputs)], arguments)
             inputs.append(item)
             sizes.append(item.sizes)
@@ -95,7 +87,7 @@ class OperatorFunction:
             is_repeatable = functools.partial(self._still_has, mark, constants)
             specialisation = family.specialise(subject, shapes, is_eager, is_repeatable)
         pairing = Pairing(self, constants, specialisation, shapes, is_eager)
-        site = None if framework is None else framework.site_of(inputs)
+        site = None if host is None else host.site_of(inputs)
         if self.gradient is not None:
             pairing.freeze(not is_eager or (site is not None and site.is_differentiable))
         return Application(specialisation, inputs, is_eager, pairing, site)
@@ -129,18 +121,18 @@ def operator(forbid_none_valued_constants: Any = True, name: str | None = None) 
         return operator(name=name)(forbid_none_valued_constants)
     if name is not None and not isinstance(name, str):
         raise OperatorTypeError(f"an operator's name must be a str, not {name!r}.", here())
+    return functools.partial(define, name, bool(forbid_none_valued_constants))
 
-    def decorate(function: Callable[..., Any]) -> OperatorFunction:
-        if isinstance(function, OperatorFunction) or not callable(function):
-            raise OperatorTypeError(f"`operator` needs a plain function, not {function!r}.", here())
-        source.remember(function)
-        title = name or str(getattr(function, "__name__", "operator"))
-        parameters = Parameters(function, keywords_are_constants=False)
-        defined = OperatorFunction(function, title, parameters, bool(forbid_none_valued_constants))
-        defined.describe_as(function)
-        return defined
 
-    return keep_from_autograph(decorate)
+def define(name: str | None, forbid_none: bool, function: Callable[..., Any]) -> OperatorFunction:
+    if isinstance(function, OperatorFunction) or not callable(function):
+        raise OperatorTypeError(f"`operator` needs a plain function, not {function!r}.", here())
+    source.remember(function)
+    title = name or str(getattr(function, "__name__", "operator"))
+    parameters = Parameters(function, keywords_are_constants=False)
+    defined = OperatorFunction(function, title, parameters, forbid_none)
+    defined.describe_as(function)
+    return defined
 
 
 def gradient(forward: OperatorFunction) -> Callable[[Any], Any]:
@@ -155,20 +147,16 @@ def gradient(forward: OperatorFunction) -> Callable[[Any], Any]:
             f"{forward!r}. In class form, define a `grad` method.",
             here(),
         )
-
-    def pair(function: Any) -> Any:
-        if not callable(function):
-            raise OperatorTypeError(f"a gradient must be callable, not {function!r}.", here())
-        if isinstance(function, OperatorFunction):
-            function.is_gradient = True
-        forward.gradient = function
-        return function
-
-    return keep_from_autograph(pair)  # type: ignore[no-any-return]
+    return functools.partial(pair, forward)
 
 
-keep_from_autograph(operator)
-keep_from_autograph(gradient)
+def pair(forward: OperatorFunction, function: Any) -> Any:
+    if not callable(function):
+        raise OperatorTypeError(f"a gradient must be callable, not {function!r}.", here())
+    if isinstance(function, OperatorFunction):
+        function.is_gradient = True
+    forward.gradient = function
+    return function
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from ovl_tf._recent import Recent
-from ovl_tf.dispatch import hosts
 from ovl_tf.dispatch.fingerprint import fingerprint
 from ovl_tf.dispatch.gradient_sizes import with_sizes_checked
 from ovl_tf.dispatch.handles import Handle, Lazy, Output, to_graph
@@ -18,6 +17,7 @@ from ovl_tf.dispatch.inputs import Input
 from ovl_tf.dispatch.parameters import Parameters
 from ovl_tf.dispatch.specialisation import InputShapes, Specialisation
 from ovl_tf.errors import Location, OperatorTypeError
+from ovl_tf.frontend.frames import plain_python
 from ovl_tf.frontend.tracing import NoOutputsError, definition_of
 from ovl_tf.frontend.values.shapes import TensorType
 from ovl_tf.ir.graph import ORDERS, Argument, Graph, Literal, Paired, Source
@@ -105,7 +105,7 @@ class Pairing:
         constants = (parameters or Parameters(function, True)).constants_among(self.constants)
         outer = _is_tracing.set(True)
         try:
-            with hosts.plain_python():
+            with plain_python():
                 returned = function(*given, **constants)
         except NoOutputsError as nothing:
             returned = [None] * nothing.count

@@ -11,11 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 from ovl_tf._recent import Recent
-from ovl_tf.dispatch.inputs import StaticShape
 from ovl_tf.frontend.context import Shapes
 from ovl_tf.frontend.tracing import Subject, Traced, trace_program
 from ovl_tf.ir import dims, equalities
-from ovl_tf.ir.dims import Symbol
+from ovl_tf.ir.dims import StaticShape, Symbol
 
 InputShapes = tuple[StaticShape, ...]
 

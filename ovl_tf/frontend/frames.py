@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -11,6 +12,7 @@ import sysconfig
 from collections.abc import Iterator
 from traceback import walk_tb
 from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import Protocol
 
 from ovl_tf.errors import NOWHERE, Location, OperatorError
 
@@ -18,8 +20,6 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDOPS = _PACKAGE + "stdops"
 _OPERATORS = (_STDOPS, _PACKAGE + "layers")  # written in the language, as users' are
 _PRELUDE = _PACKAGE + os.path.join("frontend", "translation", "prelude")
-_AUTOGRAPH = os.path.join("tensorflow", "python", "autograph")
-AUTOGRAPH_FILE = "__autograph_generated_file"
 
 # These have no business with traced values. Any other package may hold the user's helpers.
 _LIBRARIES = re.compile(
@@ -31,6 +31,31 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 # By identity, since code objects compare equal whatever their file.
 translated: dict[int, CodeType] = {}
+
+
+class Rewriter(Protocol):
+    """A part of a framework that runs rewritten copies of the user's functions."""
+
+    def owns(self, file: str) -> bool: ...
+
+    def wrote(self, file: str) -> bool: ...
+
+    def origin(self, location: Location) -> Location | None:
+        """The user's line behind one that it wrote, while that is running."""
+
+    def disabled(self) -> contextlib.AbstractContextManager[object]: ...
+
+
+rewriters: list[Rewriter] = []  # hosts add theirs
+
+
+@contextlib.contextmanager
+def plain_python() -> Iterator[None]:
+    """A context in which no framework rewrites a function."""
+    with contextlib.ExitStack() as contexts:
+        for rewriter in rewriters:
+            contexts.enter_context(rewriter.disabled())
+        yield
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,29 +118,21 @@ def stack(until: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def location_of(frame: FrameType) -> Location:
-    """The line that the frame is at, as the user wrote it: AutoGraph runs a rewritten copy."""
+    """The line that the frame is at, as the user wrote it."""
     location = Location(frame.f_code.co_filename, frame.f_lineno or 0)
-    return before_autograph(location) or location
+    rewriter = author_of(location.file)
+    return (rewriter and rewriter.origin(location)) or location
 
 
-def before_autograph(location: Location) -> Location | None:
-    if AUTOGRAPH_FILE in location.file:
-        for caller in stack():
-            converted = _is_autograph(caller) and caller.f_locals.get("converted_f")
-            origin = getattr(converted, "ag_source_map", {}).get(location)
-            if origin is not None:
-                return Location(origin.loc.filename, origin.loc.lineno)
-    return None
-
-
-def _is_autograph(frame: FrameType) -> bool:
-    return _AUTOGRAPH in frame.f_code.co_filename
+def author_of(file: str) -> Rewriter | None:
+    return next((rewriter for rewriter in rewriters if rewriter.wrote(file)), None)
 
 
 def here(outside: str | tuple[()] = ()) -> Location:
     """The user's line that is running, and is not in the folder `outside`."""
     for frame in stack():
-        if not _is_autograph(frame) and not frame.f_code.co_filename.startswith(outside):
+        file = frame.f_code.co_filename
+        if not file.startswith(outside) and not any(each.owns(file) for each in rewriters):
             return location_of(frame)
     return NOWHERE
 

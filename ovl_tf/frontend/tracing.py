@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ovl_tf._recent import Recent
-from ovl_tf.dispatch import hosts
-from ovl_tf.dispatch.inputs import StaticShape
 from ovl_tf.errors import (
     NOWHERE,
     Location,
@@ -28,7 +26,7 @@ from ovl_tf.frontend.translation import interception
 from ovl_tf.frontend.values.scalars import Arithmetic
 from ovl_tf.frontend.values.tensors import Tensor
 from ovl_tf.ir import text
-from ovl_tf.ir.dims import Symbol, input_shape
+from ovl_tf.ir.dims import StaticShape, Symbol, input_shape
 from ovl_tf.ir.nodes import Buffer, Kernel, Program, Role, nesting_depth, walk
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.verify import verify
@@ -107,7 +105,7 @@ def _attempt(subject: Subject, trace: Trace, shapes: Sequence[StaticShape]) -> T
         trace.define(buffer, trace.body)
     token = active.set(trace)
     try:
-        with hosts.plain_python():
+        with frames.plain_python():
             run = interception.seen(subject.run)
             returned = run([Tensor(buffer, buffer.dtype) for buffer in inputs])
         return _finish(subject, trace, inputs, interception.seen(returned))

@@ -118,6 +118,7 @@ class Poly:
 
 Dim: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Dim, ...]
+StaticShape: TypeAlias = tuple[int | None, ...]  # as a caller knows it
 
 
 def _check_growth(is_moderate: bool) -> None:

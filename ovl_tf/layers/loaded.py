@@ -15,16 +15,16 @@ from ovl_tf.dispatch.inputs import Input
 from ovl_tf.dispatch.specialisation import Specialisation, static_output_shapes
 from ovl_tf.errors import StoredOperatorError
 from ovl_tf.frontend.tracing import Traced
+from ovl_tf.hosts.tensorflow.autograph import exempt
 from ovl_tf.ir.graph import Paired, Step
 from ovl_tf.ir.stored.documents import Variant, read_layer, reading
 from ovl_tf.ir.wiring import Spec
 from ovl_tf.layers.variants import best_variant, fixed_sizes, has_kinds
 
 
+@exempt
 class StoredOperator:
     """Calling it applies the stored operators, as the function that they were traced from did."""
-
-    autograph_info__ = None
 
     def __init__(self, envelope: Any, subject: str) -> None:
         with reading(subject):

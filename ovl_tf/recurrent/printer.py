@@ -20,9 +20,10 @@ from ovl_tf.ir.recurrence import CellForm, Recurrence, Signature
 from ovl_tf.ir.types import DType
 from ovl_tf.lowering.pipeline import Lowered
 from ovl_tf.recurrent.cells import running_cell
+from ovl_tf.targets.common.op import OpPrinter, library_source
 from ovl_tf.targets.common.spelling import c_type
 from ovl_tf.targets.common.statements import Source
-from ovl_tf.targets.cpu.unit import INCLUDES, OpPrinter, emit_cpu_unit, library_source
+from ovl_tf.targets.cpu.unit import INCLUDES, emit_cpu_unit
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,13 @@
-"""Moves arrays between NumPy, TensorFlow and other libraries, and imports none but NumPy."""
+"""Moves arrays between NumPy, the hosts and other libraries, and imports none but NumPy."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any, overload
 
 import numpy as np
 
+from ovl_tf.dispatch import hosts
 from ovl_tf.dispatch.handles import Lazy
-from ovl_tf.dispatch.operators import keep_from_autograph
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.runtime.evaluate import Array, evaluate
 
@@ -19,7 +18,6 @@ _DLPACK_CPU = 1
 def to_cpu(x: None) -> None: ...
 @overload
 def to_cpu(x: Any) -> Array: ...
-@keep_from_autograph
 def to_cpu(x: Any) -> Any:
     """`x` as a NumPy array, which may share its memory. None stays None.
 
@@ -29,23 +27,22 @@ def to_cpu(x: Any) -> Any:
     return None if x is None else _array(x, "x")
 
 
-@keep_from_autograph
 def copyto(dst: Any, src: Any) -> None:
     """Copies `src`, which is anything that `to_cpu` takes, into a NumPy array or a variable.
 
     As in `numpy.copyto`, `src` is broadcast, and cast within its kind or to a wider kind.
     """
+
+    def in_new_array(shape: Any, dtype: Any) -> Array:
+        array = _array(src, "src")
+        return _fill(np.empty(array.shape if shape is None else shape, dtype), array)
+
     if isinstance(dst, np.ndarray):
         _fill(dst, _array(src, "src"))
-    elif not _is_variable(dst):
-        raise OperatorTypeError(f"`dst` must be a NumPy array or a variable, not {_type_of(dst)}.")
-    elif _is_tensorflow(src) and src.dtype == dst.dtype and src.shape == dst.shape:
-        dst.assign(src)  # with no trip through the host
+    elif (host := hosts.current()) and host.is_variable(dst):
+        host.assign(dst, src, in_new_array)
     else:
-        array, held = _array(src, "src"), _tensorflow().convert_to_tensor(dst)
-        shape = held.shape if held.shape.is_fully_defined() else array.shape
-        # TensorFlow may keep the memory that it is given, so it gets its own.
-        dst.assign(_fill(np.empty(shape, held.dtype.as_numpy_dtype), array))
+        raise OperatorTypeError(f"`dst` must be a NumPy array or a variable, not {_type_of(dst)}.")
 
 
 def _array(value: Any, name: str) -> Array:
@@ -53,14 +50,8 @@ def _array(value: Any, name: str) -> Array:
         return np.asanyarray(value)
     if isinstance(value, Lazy):
         return np.asarray(evaluate(value._only_output()))
-    if _is_tensorflow(value):
-        tensor = _tensorflow().convert_to_tensor(value)
-        if _tensorflow().is_symbolic_tensor(tensor):
-            raise OperatorTypeError(
-                f"`{name}` is a {_type_of(value)} in a graph, so it has no value yet. Return it "
-                "from the `tf.function` first."
-            )
-        return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
+    if (host := hosts.current()) and (array := host.to_numpy(value, name)) is not None:
+        return array
     if hasattr(type(value), "__dlpack__"):
         return _from_dlpack(value, name)
     raise OperatorTypeError(
@@ -107,23 +98,6 @@ def _fill(dst: Array, src: Array) -> Array:
         ) from None
     np.copyto(dst, src)
     return dst
-
-
-def _tensorflow() -> Any:
-    """None until the user has imported it, and so until anybody can hold a tensor."""
-    return sys.modules.get("tensorflow")
-
-
-def _is_variable(value: Any) -> bool:
-    # Keras's variables are not TensorFlow's, but convert to its tensors.
-    if hasattr(type(value), "__tf_tensor__") and hasattr(value, "assign"):
-        return True
-    return _tensorflow() is not None and isinstance(value, _tensorflow().Variable)
-
-
-def _is_tensorflow(value: Any) -> bool:
-    tf = _tensorflow()
-    return tf is not None and (isinstance(value, tf.Tensor) or _is_variable(value))
 
 
 def _type_of(value: Any) -> str:

@@ -86,7 +86,7 @@ def instruction_set() -> InstructionSet:
 
 
 def thread_count() -> int:
-    """How many threads run a kernel outside TensorFlow."""
+    """How many threads run a kernel where no host supplies them."""
     setting = os.environ.get("OVL_TF_THREADS", "").strip()
     if not setting:
         return len(os.sched_getaffinity(0))

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from ovl_tf.dispatch.handles import Arguments, outputs_of, to_graph, unwrap
 from ovl_tf.dispatch.inputs import Input
-from ovl_tf.dispatch.operators import keep_from_autograph
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.graph import Graph, Step
 from ovl_tf.ir.interpreter import interpret
@@ -123,7 +122,6 @@ def _run(
     return graph.run([array_of(item) for item in arguments.inputs], run_step, _dense)
 
 
-@keep_from_autograph
 def evaluate(outs: Any, target_language: str = "cpp", opt_level: int = 3) -> Any:
     """The values of `outs`: a NumPy array if there is one output, and otherwise a list of them.
 
@@ -133,7 +131,6 @@ def evaluate(outs: Any, target_language: str = "cpp", opt_level: int = 3) -> Any
     return unwrap(_run(outs, target_language, opt_level, lambda _, op, inputs: op.run(inputs)))
 
 
-@keep_from_autograph
 def profile(
     outs: Any, target_language: str = "cpp", profiling_iterations: int = 10, opt_level: int = 3
 ) -> tuple[list[Any], dict[str, Array]]:

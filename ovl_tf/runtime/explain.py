@@ -8,7 +8,6 @@ from typing import Any
 
 from ovl_tf.analysis.sum_lengths import SHORT
 from ovl_tf.dispatch.handles import Arguments, outputs_of, to_graph
-from ovl_tf.dispatch.operators import keep_from_autograph
 from ovl_tf.ir.nodes import Check, Fault, Program, walk
 from ovl_tf.ir.text import format_program
 from ovl_tf.lowering.pipeline import check_opt_level, lower
@@ -43,7 +42,6 @@ class Explanation(str):
         return str(self)
 
 
-@keep_from_autograph
 def explain(outs: Any, opt_level: int = 3) -> Explanation:
     """The kernels that `outs` needs, with their IR, their source and what was decided about them.
 
@@ -70,7 +68,7 @@ def _report(program: Program, fusion_notes: Sequence[str], opt_level: int) -> Ke
     if lowered.margins:
         notes.append(f"a launch whose sums may pass {SHORT} terms has kernels of its own")
     if lowered.aliases:
-        notes.append("in TensorFlow it copies nothing, unless an output would be misaligned")
+        notes.append("as a framework's op it copies nothing, unless an output would be misaligned")
     for kernel in lowered.program.kernels:
         for check in walk(kernel.body):
             if isinstance(check, Check) and check.fault is Fault.INDEX:

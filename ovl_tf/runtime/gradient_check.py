@@ -10,7 +10,6 @@ import numpy as np
 from ovl_tf.dispatch.handles import outputs_of, to_graph
 from ovl_tf.dispatch.hosts import read_input
 from ovl_tf.dispatch.inputs import Input
-from ovl_tf.dispatch.operators import keep_from_autograph
 from ovl_tf.errors import OperatorTypeError, OperatorValueError
 from ovl_tf.ir.graph import Argument, Graph, Literal, Source
 from ovl_tf.ir.types import DType
@@ -30,7 +29,6 @@ class _Miss(NamedTuple):
     estimate: float
 
 
-@keep_from_autograph
 def check_gradient(f: Callable[..., Any], /, *arrays: Any, **constants: Any) -> None:
     """Raises AssertionError if the gradient of `f(*arrays, **constants)` is wrong anywhere.
 

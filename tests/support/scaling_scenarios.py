@@ -86,7 +86,9 @@ def assert_xla_is_loaded_late_and_its_failure_costs_only_xla(use_without_xla):
         found = function.get_concrete_function(spec)(tf.constant(x))
         assert_allclose(found, (np.sin(x) + 1) ** 3 * 2 - 1, 1e-5)
 
-    with mock.patch.object(libraries, "build_xla", side_effect=ToolchainError("no header é")) as build:
+    with mock.patch.object(
+        libraries, "build_xla", side_effect=ToolchainError("no header é")
+    ) as build:
         use_without_xla()
         assert not build.called
         with pytest.raises(tf.errors.UnimplementedError, match=r"jit_compile=False.*no header é"):

@@ -18,7 +18,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from ovl_tf.errors import Location
-from ovl_tf.frontend.frames import AUTOGRAPH_FILE, before_autograph, is_library
+from ovl_tf.frontend.frames import author_of, is_library
 
 Function: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -27,7 +27,7 @@ _MAX_VERSIONS = 8
 _STARTED = time.time()
 
 _versions: dict[str, dict[str, None]] = {}  # the texts that each file has been seen to have
-_origins: dict[tuple[str, int], Location] = {}  # of functions that AutoGraph has rewritten
+_origins: dict[tuple[str, int], Location] = {}  # of functions that a framework has rewritten
 
 
 class Definition(NamedTuple):
@@ -64,15 +64,11 @@ def _read(file: str, scope: dict[str, Any] | None) -> list[str]:
 
 def _origin(code: CodeType) -> Location | None:
     key = code.co_filename, code.co_firstlineno
-    if AUTOGRAPH_FILE in code.co_filename and key not in _origins:
-        lines = (line for *_, line in code.co_lines() if line)
-        found = [
-            o
-            for line in (key[1], key[1] + 1, *lines)
-            if (o := before_autograph(Location(key[0], line)))
-        ]
-        if found:
-            _origins[key] = found[0]
+    if key not in _origins and (rewriter := author_of(code.co_filename)):
+        lines = key[1], key[1] + 1, *(line for *_, line in code.co_lines() if line)
+        origins = (rewriter.origin(Location(key[0], line)) for line in lines)
+        if origin := next(filter(None, origins), None):
+            _origins[key] = origin
     return _origins.get(key)
 
 

@@ -1,4 +1,7 @@
-"""The public functions that need TensorFlow, which they import when first called."""
+"""The public functions that need TensorFlow, and what ties it to the rest of ovl_tf.
+
+TensorFlow itself is imported when one of them is first called.
+"""
 
 from __future__ import annotations
 
@@ -8,34 +11,54 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ovl_tf.dispatch import hosts
-from ovl_tf.dispatch.operators import keep_from_autograph
+from ovl_tf.dispatch import handles, hosts, operators
+from ovl_tf.errors import OperatorError
+from ovl_tf.frontend import frames
+from ovl_tf.hosts.tensorflow.autograph import AutoGraph, exempt
+from ovl_tf.runtime import arrays, evaluate, explain, gradient_check
 
 
 @functools.cache
-def _framework() -> Any:
+def _host() -> Any:
     from ovl_tf.hosts.tensorflow.convert import TensorFlow
 
     loaded = TensorFlow()
-    hosts.framework = lambda: loaded  # every application asks, so it stops looking
+    hosts.current = lambda: loaded  # every application asks, so it stops looking
     return loaded
 
 
-# Nobody can hold a TensorFlow tensor before importing it.
-hosts.framework = lambda: _framework() if sys.modules.get("tensorflow") else None
+def _handle_as_tensor(handle: handles.Lazy, dtype: Any = None, name: str | None = None) -> Any:
+    return _host().convert(handle._only_output())
 
 
-@keep_from_autograph
+def _install() -> None:
+    hosts.current = lambda: _host() if sys.modules.get("tensorflow") else None
+    handles.Lazy.__tf_tensor__ = _handle_as_tensor  # type: ignore[attr-defined]
+    frames.rewriters.append(AutoGraph())
+    # Inside `tf.function`, AutoGraph would turn it into a StagingError.
+    OperatorError.ag_pass_through = True  # type: ignore[attr-defined]
+    for entry_point in (
+        *(operators.operator, operators.define, operators.gradient, operators.pair),
+        *(operators.OperatorFunction, arrays.to_cpu, arrays.copyto),
+        *(evaluate.evaluate, evaluate.profile, explain.explain, gradient_check.check_gradient),
+    ):
+        exempt(entry_point)
+
+
+_install()
+
+
+@exempt
 def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
     """The tensors for `outs`: one if there is one output, and otherwise a list.
 
     It works eagerly, in `tf.function` and in `tf.compat.v1` graphs. Each operator acts as a
     TensorFlow op would have where it was applied, so a handle gives the same tensor each time.
     """
-    return _framework().convert(outs, opt_level)
+    return _host().convert(outs, opt_level)
 
 
-@keep_from_autograph
+@exempt
 def load_saved_model(path: str | os.PathLike[str], tags: Any = None, options: Any = None) -> Any:
     """As `tf.saved_model.load`, for a model with ovl_tf ops. It needs none of their source.
 
@@ -46,7 +69,7 @@ def load_saved_model(path: str | os.PathLike[str], tags: Any = None, options: An
     return loading.load_saved_model(path, tags, options)
 
 
-@keep_from_autograph
+@exempt
 def export(source: Any, directory: str | os.PathLike[str]) -> Path:
     """Writes the ops of `source` as standalone C++, and builds them.
 

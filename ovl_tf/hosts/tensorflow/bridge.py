@@ -1,7 +1,8 @@
-"""Takes TensorFlow's tensors and variables as operators' inputs."""
+"""Takes TensorFlow's tensors and variables as operators' inputs, and as arrays."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -74,3 +75,35 @@ def tensor_of(value: Any) -> Any:
             here(),
         )
     return private.adopt(value)
+
+
+def is_variable(value: Any) -> bool:
+    # Keras's variables are not TensorFlow's, but convert to its tensors.
+    is_keras = hasattr(type(value), "__tf_tensor__") and hasattr(value, "assign")
+    return is_keras or isinstance(value, tf.Variable)
+
+
+def _holds_tensor(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) or is_variable(value)
+
+
+def to_numpy(value: Any, name: str) -> Any:
+    if not _holds_tensor(value):
+        return None
+    tensor = tf.convert_to_tensor(value)
+    if tf.is_symbolic_tensor(tensor):
+        raise OperatorTypeError(
+            f"`{name}` is a {type(value).__name__} in a graph, so it has no value yet. Return it "
+            "from the `tf.function` first."
+        )
+    return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
+
+
+def assign(variable: Any, source: Any, array: Callable[..., Any]) -> None:
+    if _holds_tensor(source) and (source.dtype, source.shape) == (variable.dtype, variable.shape):
+        variable.assign(source)  # with no trip through the CPU
+    else:
+        held = tf.convert_to_tensor(variable)
+        shape = held.shape if held.shape.is_fully_defined() else None
+        # TensorFlow may keep the memory that it is given, so it gets its own.
+        variable.assign(array(shape, held.dtype.as_numpy_dtype))

@@ -228,9 +228,11 @@ class _Conversion:
 
 
 class TensorFlow:
-    """The language's hooks.Framework."""
+    """A `hosts.Host`."""
 
     read = staticmethod(bridge.read)
     site_of = staticmethod(sites.site_of)
-    plain_python = staticmethod(private.autograph_disabled)
+    to_numpy = staticmethod(bridge.to_numpy)
+    is_variable = staticmethod(bridge.is_variable)
+    assign = staticmethod(bridge.assign)
     convert = staticmethod(as_tensorflow)

@@ -10,9 +10,9 @@ from ovl_tf.ir.faults import Site
 from ovl_tf.ir.nodes import Program
 from ovl_tf.lowering.pipeline import lower
 from ovl_tf.lowering.versions import versions_of
+from ovl_tf.targets.common.op import OpPrinter, library_source
 from ovl_tf.targets.common.statements import Source
 from ovl_tf.targets.common.writer import Writer
-from ovl_tf.targets.cpu.unit import OpPrinter, library_source
 from ovl_tf.targets.cuda.plan import GpuPlan, plan_gpu_kernel
 from ovl_tf.targets.cuda.printer import CudaKernel
 
