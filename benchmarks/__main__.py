@@ -6,7 +6,7 @@ import os
 
 from ovl_tf.runtime import cpu
 
-WITH_ROWS = ("kernels", "stdops", "growth")
+WITH_ROWS = ("kernels", "stdops", "growth", "passes")
 NAMES = ("cell", "latency", "gradients", "examples", "recurrent", "scaling", "twins", *WITH_ROWS)
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     print(f"{cpu.this_cpu().model}, {cpu.thread_count()} threads, {bits}-bit vectors")
     print(f"TensorFlow {version}")
     for name, arguments in benchmarks.items():
-        if name in ("kernels", "twins") and not importlib.util.find_spec("numba"):
+        if name in ("kernels", "twins", "passes") and not importlib.util.find_spec("numba"):
             print(f'\n`{name}` is left out, since it needs Numba: pip install ".[bench]"')
             continue
         module = importlib.import_module(f"benchmarks.{name}")

@@ -19,7 +19,7 @@ from ovl_tf.ir.nodes import (
 )
 from ovl_tf.ir.types import int64
 
-_UNKNOWN_PASSES = 32
+_UNKNOWN_ITERATIONS = 32
 
 SELDOM = Const(ENDLESS.value, int64)  # ENDLESS, for a loop that few workers enter
 
@@ -34,7 +34,7 @@ class Bounded(Value):
         self.most = most
 
 
-def passes_of(loop: Loop, guess: int = _UNKNOWN_PASSES) -> Dim:
+def trip_count(loop: Loop, guess: int = _UNKNOWN_ITERATIONS) -> Dim:
     """The loop's count, or a guess where data decide it."""
     if isinstance(loop.count, Bounded):
         return loop.count.most
@@ -58,7 +58,7 @@ def work_per_worker(block: Block) -> Dim:
     total: Dim = 0
     for statement in block:
         if isinstance(statement, Loop):
-            total += work_per_worker(statement.body) * passes_of(statement)
+            total += work_per_worker(statement.body) * trip_count(statement)
         elif isinstance(statement, If):
             total += 1 + work_per_worker(statement.then) + work_per_worker(statement.otherwise)
         elif isinstance(statement, Allocate):

@@ -1,4 +1,4 @@
-"""Whether a loop's passes can run side by side, and which variables then need combining."""
+"""Whether a loop's iterations can run side by side, and which variables then need combining."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ _COMBINING = (p.ADD, p.MULTIPLY, p.MINIMUM, p.MAXIMUM, p.AND, p.OR, p.XOR)
 
 
 class Dependent(Exception):
-    """Says why the passes must run one after another."""
+    """Says why the iterations must run one after another."""
 
 
 class Accumulator(NamedTuple):
-    """A variable that each pass combines with something that does not depend on it."""
+    """A variable that each iteration combines with something that does not depend on it."""
 
     primitive: Primitive
     scan: Compute | None = None  # the update, if the loop also uses the running value
@@ -47,7 +47,7 @@ class Accumulator(NamedTuple):
 
 
 def accumulators_of(loop: Loop, forms: Forms) -> dict[Buffer, Accumulator]:
-    """Raises Dependent if anything else flows from one pass to another."""
+    """Raises Dependent if anything else flows from one iteration to another."""
     if loop.running is not None:
         raise Dependent("it can end early")
     statements = list(walk(loop.body))
@@ -66,7 +66,7 @@ def accumulators_of(loop: Loop, forms: Forms) -> dict[Buffer, Accumulator]:
         if buffer.is_variable:
             found[buffer] = reduction_of(buffer, statements) or _scan(buffer, group, loop, users)
         elif not _keeps_order(group, loop, forms, inner):
-            raise Dependent(f"passes may touch the same element of `{buffer.name}`")
+            raise Dependent(f"iterations may touch the same element of `{buffer.name}`")
     return found
 
 
@@ -86,7 +86,7 @@ def unordered_accumulators_of(loop: Loop, forms: Forms) -> dict[Buffer, Accumula
         stride, rest = dims.split(forms.of(store.index[0]), loop.index) or (0, 0)
         is_distinct = _is_nonzero(stride, store.buffer) and not inner & set(values_in(rest))
         if not (store.accumulate or is_distinct):
-            raise Dependent(f"passes may store to the same element of `{store.buffer.name}`")
+            raise Dependent(f"iterations may store to the same element of `{store.buffer.name}`")
     return accumulators
 
 
@@ -149,7 +149,7 @@ def _scan(
             and (primitive := _combining(update, 0)) is not None
         ):
             return Accumulator(primitive, update)
-    raise Dependent(f"`{variable.name or 'a variable'}` is carried from pass to pass")
+    raise Dependent(f"`{variable.name or 'a variable'}` is carried from iteration to iteration")
 
 
 def _keeps_order(group: list[Load | Store], loop: Loop, forms: Forms, inner: set[Value]) -> bool:

@@ -109,7 +109,7 @@ _listing = functools.lru_cache(maxsize=256)(_Listing)
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Run:
     """One run of a statement."""
 
     step: int
@@ -149,9 +149,9 @@ class Origins:
             return frozenset([self._judge(index, given)] if source == self._argument else [])
         listing = self._listings[source.step]
         stores = listing.stores[listing.program.outputs[source.output]]
-        return self._stored(stores, index, _Pass(source.step, {}, given, ()), None)
+        return self._stored(stores, index, _Run(source.step, {}, given, ()), None)
 
-    def _stored(self, stores: Iterable[Store], index: Index, at: _Pass, load: Load | None) -> Ways:
+    def _stored(self, stores: Iterable[Store], index: Index, at: _Run, load: Load | None) -> Ways:
         listing, alternatives, updates = self._listings[at.step], set[int](), []
         for store in stores:
             if store in at.through:
@@ -169,7 +169,7 @@ class Origins:
                     alternatives |= self._known[key]
         return _together([frozenset(alternatives), *updates])
 
-    def _shared(self, store: Store, at: _Pass, load: Load | None) -> dict[Operand, Dim] | None:
+    def _shared(self, store: Store, at: _Run, load: Load | None) -> dict[Operand, Dim] | None:
         """The counters that a store has in common with a load, or None if it cannot reach that."""
         if load is None:
             return {}
@@ -188,7 +188,7 @@ class Origins:
                     shared[counter] -= 1
         return shared
 
-    def _enter(self, store: Store, index: Index, shared: Mapping[Operand, Dim], at: _Pass) -> _Pass:
+    def _enter(self, store: Store, index: Index, shared: Mapping[Operand, Dim], at: _Run) -> _Run:
         """The run of `store` that writes the element at `index`."""
         place = self._listings[at.step].places[store]
         through = (*at.through, store) if store.buffer.role is Role.LOCAL else ()
@@ -197,9 +197,9 @@ class Origins:
             **{loop.index: loop.count for loop in place.loops},
         }
 
-        def run(bound: Mapping[Operand, Dim], tied: Mapping[Operand, Cause]) -> _Pass:
+        def run(bound: Mapping[Operand, Dim], tied: Mapping[Operand, Cause]) -> _Run:
             counters: dict[Operand, Dim] = {}
-            inside = _Pass(at.step, counters, at.given, through)
+            inside = _Run(at.step, counters, at.given, through)
             for c, count in counts.items():
                 key, cause = (at.step, c, len(through)), tied.get(c, Cause.LOOP)
                 size = count if isinstance(count, int) else self._form(count, inside)
@@ -224,7 +224,7 @@ class Origins:
         given = at.given._replace(zeros=(*at.given.zeros, *zeros))
         return functools.reduce(self._assuming, place.arms, replace(inside, given=given))
 
-    def _assuming(self, at: _Pass, arm: tuple[Operand, bool]) -> _Pass:
+    def _assuming(self, at: _Run, arm: tuple[Operand, bool]) -> _Run:
         (condition, holds), given = arm, at.given
         test = self._listings[at.step].definitions.get(condition)
         if not isinstance(test, Compute):
@@ -243,16 +243,16 @@ class Origins:
     def _has_loops(self, form: Dim) -> bool:
         return any(self._unknowns.cause(dims.of(v)) is Cause.LOOP for v in values_in(form))
 
-    def _written(self, store: Store, at: _Pass) -> Ways:
+    def _written(self, store: Store, at: _Run) -> Ways:
         listing = self._listings[at.step]
         place = listing.places[store]
         deciding = [*(condition for condition, _ in place.arms), *(s.count for s in place.loops)]
         return self._read([store.value, *deciding], at)
 
-    def _read(self, operands: Iterable[Operand], at: _Pass) -> Ways:
+    def _read(self, operands: Iterable[Operand], at: _Run) -> Ways:
         return _together(self._parts(operands, at))
 
-    def _parts(self, operands: Iterable[Operand], at: _Pass) -> Iterator[Ways]:
+    def _parts(self, operands: Iterable[Operand], at: _Run) -> Iterator[Ways]:
         listing = self._listings[at.step]
         for s in map(listing.definitions.get, listing.behind(operands, past_choices=False)):
             if isinstance(s, Load) or (s is not None and s.primitive is p.WHERE):
@@ -263,7 +263,7 @@ class Origins:
                     )
                 yield self._known[key]
 
-    def _chosen(self, choice: Compute, at: _Pass) -> Ways:
+    def _chosen(self, choice: Compute, at: _Run) -> Ways:
         condition, then, otherwise = choice.arguments
         arms = (
             self._read([arm], self._assuming(at, (condition, holds)))
@@ -271,7 +271,7 @@ class Origins:
         )
         return _together([self._read([condition], at), frozenset[int]().union(*arms)])
 
-    def _loaded(self, load: Load, at: _Pass) -> Ways:
+    def _loaded(self, load: Load, at: _Run) -> Ways:
         listing, index = self._listings[at.step], tuple(self._form(i, at) for i in load.index)
         if load.buffer.role is Role.INPUT:
             source = self._steps[at.step].inputs[listing.program.inputs.index(load.buffer)]
@@ -289,7 +289,7 @@ class Origins:
         """What an update builds on has been counted beside it."""
         return (load.buffer, load.index) == (store.buffer, store.index)
 
-    def _form(self, operand: Operand, at: _Pass) -> Dim:
+    def _form(self, operand: Operand, at: _Run) -> Dim:
         if isinstance(operand, Const):
             return int(operand.value)
         if isinstance(operand, Poly):
@@ -301,7 +301,7 @@ class Origins:
             at.forms[operand] = self._computed(s, at)
         return at.forms[operand]
 
-    def _computed(self, s: Compute | Load, at: _Pass) -> Dim:
+    def _computed(self, s: Compute | Load, at: _Run) -> Dim:
         if isinstance(s, Compute) and all(argument.dtype is int64 for argument in s.arguments):
             return self._unknowns.compute(s.primitive, [self._form(a, at) for a in s.arguments])
         return self._unknowns.new((at.step, s, *at.counters.items()), Cause.DATA)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ovl_tf.analysis import sum_lengths
 from ovl_tf.analysis.accesses import Access, accesses_of, determined
-from ovl_tf.analysis.sum_lengths import Length, is_short, most_passes, product, total
+from ovl_tf.analysis.sum_lengths import Length, is_short, most_iterations, product, total
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
@@ -37,7 +37,7 @@ def scattered_sums(program: Program) -> dict[int, Scattered]:
         summed = {s.buffer for s in stores if s.accumulate and s.value.dtype is float32}
         if not summed:
             continue
-        most, accesses = most_passes(kernel), accesses_of(kernel)
+        most, accesses = most_iterations(kernel), accesses_of(kernel)
         loads = _integer_loads(kernel, accesses)
         for access in (access for buffer in summed for access in accesses[buffer]):
             buffer = access.statement.buffer

@@ -78,7 +78,7 @@ def is_counted_by_data(loop: Loop) -> bool:
     return loop.count == ENDLESS or operand_dim(loop.count) is None
 
 
-def most_passes(kernel: Kernel) -> dict[Value, Length]:
+def most_iterations(kernel: Kernel) -> dict[Value, Length]:
     """For each component of the position, and each loop's index."""
     loops = [s for s in walk(kernel.body) if isinstance(s, Loop)]
     most: dict[Value, Length] = dict(zip(kernel.position, kernel.grid, strict=True))
@@ -96,14 +96,14 @@ class LocalSum:
 
     buffers: frozenset[Buffer]
     partials: set[Value] = field(default_factory=set)  # the total, on its way back to a buffer
-    # The terms of each store, by the outermost loop that repeats it: in all, and in one pass.
+    # The terms of each store, by the outermost loop that repeats it: in all, and in one iteration.
     terms: dict[Loop, list[tuple[Length, Length]]] = field(default_factory=dict)
 
     def length(self, apart_from: Iterable[Loop] = ()) -> Length:
         skipped = set(apart_from)
         return total(n for loop, own in self.terms.items() if loop not in skipped for n, _ in own)
 
-    def per_pass(self, loop: Loop) -> Length:
+    def per_iteration(self, loop: Loop) -> Length:
         return total(each for _, each in self.terms[loop])
 
 
@@ -132,7 +132,7 @@ class _Finder:
 
     @functools.cached_property
     def _most(self) -> dict[Value, Length]:
-        return most_passes(self._kernel)
+        return most_iterations(self._kernel)
 
     def _follow_totals(self) -> None:
         for s in walk(tuple(s for s in self._kernel.body if blocks(s))):

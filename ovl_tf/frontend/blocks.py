@@ -65,7 +65,7 @@ class Repeat:
     def __init__(self, count: Operand) -> None:
         self.count, self.index, self.body = count, Value(int64), Scope()
         self.running = Flag.named("running")
-        self.passing = Flag.named("passing")  # the rest of this pass is still to be run
+        self.iterating = Flag.named("iterating")  # the rest of this iteration is still to be run
 
 
 class Span:
@@ -99,8 +99,8 @@ def freeze(scope: Scope, location: Location) -> Block:
                 block.append(If(condition, freeze(then, location), freeze(otherwise, location)))
             case Span(body=body, staying=staying):
                 block += _skipping(freeze(body, location), staying, location)
-            case Repeat(count=count, body=body, index=index, running=running, passing=passing):
-                inner = _skipping(freeze(body, location), passing, location)
+            case Repeat(count=count, body=body, index=index, running=running, iterating=iterating):
+                inner = _skipping(freeze(body, location), iterating, location)
                 if running in stored_buffers(inner):
                     block += Allocate(running, TRUE), Loop(index, count, inner, running)
                 else:

@@ -85,7 +85,7 @@ def _loops_to_split(kernel: Kernel, sums: list[LocalSum]) -> dict[Loop, list[Loc
     for one in sums:
         if all(buffer.is_variable for buffer in one.buffers):
             for loop in one.terms:
-                if is_counted_by_data(loop) and one.per_pass(loop) is not None:
+                if is_counted_by_data(loop) and one.per_iteration(loop) is not None:
                     found[loop].append(one)
     if not found or nesting_depth(kernel.body) >= MAX_DEPTH:
         return {}
@@ -147,20 +147,26 @@ class _Widener(KernelRewriter):
             return super().loop(loop)
         most: Dim = 1
         for found in sums:
-            most = dims.maximum(most, found.per_pass(loop) or 1)
+            most = dims.maximum(most, found.per_iteration(loop) or 1)
         builder, first = self.builder, dim_operand(dims.floor_divide(sum_lengths.SHORT, most))
         count = Term(builder, self.operand(loop.count))
         is_endless = loop.count == ENDLESS
-        self._passes(loop, dim_operand(0), first if is_endless else count.minimum(first).operand)
+        self._iterations(
+            loop, dim_operand(0), first if is_endless else count.minimum(first).operand
+        )
         goes_on = Term(builder, first).less(count).operand
         if loop.running is not None:
             running = builder.load(self.buffers[loop.running])
             goes_on = running if is_endless else builder.compute(p.AND, goes_on, running)
         with when(builder, goes_on):
             rest = ENDLESS if is_endless else (count - first).operand
-            return self._wide_passes(loop, first, rest, {b for one in sums for b in one.buffers})
+            return self._wide_iterations(
+                loop, first, rest, {b for one in sums for b in one.buffers}
+            )
 
-    def _wide_passes(self, loop: Loop, start: Operand, count: Operand, summed: set[Buffer]) -> None:
+    def _wide_iterations(
+        self, loop: Loop, start: Operand, count: Operand, summed: set[Buffer]
+    ) -> None:
         builder, body = self.builder, list(walk(loop.body))
         outer = summed - {s.buffer for s in body if isinstance(s, Allocate)}
         used = (s.buffer for s in body if isinstance(s, (Load, Store)) and s.buffer in outer)
@@ -169,14 +175,14 @@ class _Widener(KernelRewriter):
             so_far = builder.compute(p.CAST, builder.load(copy), dtype=float64)
             self.buffers[variable] = builder.variable(so_far, variable.name)
         self._wide |= summed
-        self._passes(loop, start, count)
+        self._iterations(loop, start, count)
         self._wide -= summed
         for variable, copy in narrow.items():
             result = builder.load(self.buffers[variable])
             builder.store(copy, (), builder.compute(p.CAST, result, dtype=float32))
             self.buffers[variable] = copy
 
-    def _passes(self, loop: Loop, start: Operand, count: Operand) -> None:
+    def _iterations(self, loop: Loop, start: Operand, count: Operand) -> None:
         builder, index = self.builder, Value(int64, loop.index.name)
         with builder.block(self.changed_by(loop.body)) as body:
             self.values[loop.index] = builder.compute(p.ADD, index, start)

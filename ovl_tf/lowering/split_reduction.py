@@ -1,7 +1,7 @@
 """Spreads the long loops of a kernel with few workers over threads.
 
 One kernel runs the loop's whole chunks side by side. The next combines their partial results, runs
-the passes that are left, and goes on. A chunk's length does not depend on the number of threads,
+the remaining iterations, and goes on. A chunk's length does not depend on the number of threads,
 so neither does a sum.
 """
 
@@ -121,7 +121,7 @@ class _Copy(KernelRewriter):
             offset = offset * dim_operand(size) + index
         return (offset.operand,)
 
-    def passes(self, loop: Loop, start: Operand, count: Dim) -> None:
+    def iterations(self, loop: Loop, start: Operand, count: Dim) -> None:
         if count != 0:
             with repeat(self.builder, dim_operand(count), loop.index.name) as index:
                 self.values[loop.index] = (Term(self.builder, start) + index).operand
@@ -170,7 +170,7 @@ class _Spread:
             copy.for_its_variables(self._before)
             for variable, accumulator in self._accumulators.items():
                 builder.store(copy.buffers[variable], (), accumulator.identity(variable.dtype))
-            copy.passes(self._loop, (Term(builder, chunk) * self._length).operand, self._length)
+            copy.iterations(self._loop, (Term(builder, chunk) * self._length).operand, self._length)
             for variable, table in self.partials.items():
                 builder.store(table, copy.slot(chunk), builder.load(copy.buffers[variable]))
         grid, position = (self._chunks, *self._kernel.grid), (chunk, *copy.position)
@@ -184,7 +184,7 @@ class _Spread:
                 terms = builder.load(own), builder.load(table, copy.slot(chunk))
                 builder.store(own, (), builder.compute(primitive, *terms))
         done = self._chunks * self._length
-        copy.passes(self._loop, dim_operand(done), self._count - done)
+        copy.iterations(self._loop, dim_operand(done), self._count - done)
 
     def rest(self) -> Kernel:
         """All that `chunks` leaves."""

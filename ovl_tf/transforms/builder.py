@@ -38,13 +38,13 @@ class Builder:
         # Keyed by a computation, an element of a read-only buffer, a variable or a condition.
         self._known: Scoped[Hashable, Operand] = Scoped()
         self._definitions: dict[Operand, Compute] = {}
-        self._pass = 0  # part of a variable's key; a new one forgets every variable
+        self._iteration = 0  # part of a variable's key; a new one forgets every variable
         # Stores to variables that nothing has seen yet, each with the value that it replaced.
         self._unseen: dict[Buffer, tuple[Store, Operand | None]] = {}
         self._withdrawn: set[Statement] = set()
 
     def _key(self, variable: Buffer) -> Hashable:
-        return variable, self._pass
+        return variable, self._iteration
 
     def append(self, statement: Statement) -> None:
         """Takes a statement as it is. It must store to no variable that this builder has seen."""
@@ -124,7 +124,7 @@ class Builder:
 
     @contextlib.contextmanager
     def block(self, changing: Iterable[Buffer] = ()) -> Iterator[list[Statement]]:
-        """Collects statements. A loop's body names the buffers that earlier passes may change."""
+        """Collects statements. A loop's body names the buffers that past iterations may change."""
         outer = self._statements, self._unseen
         self._statements, self._unseen = [], {}
         with self._known.scope():
@@ -136,10 +136,10 @@ class Builder:
     @contextlib.contextmanager
     def loop_body(self) -> Iterator[list[Statement]]:
         """A block for a loop that may change any variable."""
-        self._pass += 1
+        self._iteration += 1
         with self.block() as statements:
             yield statements
-        self._pass -= 1
+        self._iteration -= 1
 
     @contextlib.contextmanager
     def arm(self, condition: Operand, holds: bool = True) -> Iterator[list[Statement]]:

@@ -71,7 +71,7 @@ def _fold_dims(primitive: Primitive, sizes: Sequence[Dim]) -> Operand | None:
     elif primitive in (p.FLOOR_DIVIDE, p.MOD) and isinstance(last, int) and last:
         result = (dims.mod if primitive is p.MOD else dims.floor_divide)(*sizes)
     elif primitive is p.RANGE_LENGTH and isinstance(last, int) and last:
-        # A negative count runs no pass either, and is easier to reason about than a maximum.
+        # A negative count runs no iteration either, and is easier to reason about than a maximum.
         span = (sizes[1] - sizes[0]) * (1 if last > 0 else -1)
         result = dims.floor_divide(span + abs(last) - 1, abs(last))
     elif primitive in (p.EQUAL, p.NOT_EQUAL) and isinstance(sizes[0] - last, int):

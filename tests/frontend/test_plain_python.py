@@ -552,7 +552,7 @@ def test_what_python_raises_is_a_run_time_error(function, error, pattern):
         ovl.evaluate(each_worker(function)(X))
 
 
-def test_a_name_from_a_loop_that_made_no_pass_is_a_run_time_error():
+def test_a_name_from_a_loop_that_never_ran_is_a_run_time_error():
     def latest(x, i):
         for k in range(i):
             value = x[k]

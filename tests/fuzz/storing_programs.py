@@ -7,11 +7,11 @@ import numpy as np
 
 import ovl_tf as ovl
 
-PASSES = 3
+ITERATIONS = 3
 
 
 def _component(rng):
-    """A function of the worker (i, j), the pass k, the grid's sizes and a table of integers."""
+    """A function of the worker (i, j), the iteration k, the grid sizes and an integer table."""
     a, b = rng.randrange(3), rng.randrange(1, 4)
     return rng.choice(
         [
@@ -71,7 +71,7 @@ def storing_operator(x, ids, seed=0):
     (i, j), y = ovl.position_in(x.shape), ovl.output([_side(*x.shape)] * 2, x.dtype)
     for number, (index, guard, is_looped) in enumerate(_stores(seed)):
         with ovl.if_(guard(i, j)):
-            for k in ovl.arange(PASSES) if is_looped else [0]:
+            for k in ovl.arange(ITERATIONS) if is_looped else [0]:
                 at = [f(i, j, k, *x.shape, lambda a, b: ids[a, b]) for f in index]
                 y[at] = x[i, j] * 4 + number
     return y
@@ -82,7 +82,7 @@ def stored_in_order(x, ids, seed):
     y, workers, stores = np.zeros([_side(*x.shape)] * 2, x.dtype), {}, _stores(seed)
     for i, j in itertools.product(*map(range, x.shape)):
         for number, (index, guard, is_looped) in enumerate(stores):
-            for k in range(PASSES if is_looped else 1) if guard(i, j) else ():
+            for k in range(ITERATIONS if is_looped else 1) if guard(i, j) else ():
                 at = tuple(int(f(i, j, k, *x.shape, lambda a, b: ids[a, b])) for f in index)
                 y[at] = x[i, j] * 4 + number
                 workers.setdefault(at, set()).add((i, j))

@@ -49,7 +49,7 @@ def test_the_interpreter_agrees(way):
 
 
 @pytest.mark.parametrize("way", ["counted_by_data", "while"])
-def test_no_pass_is_lost_where_a_loop_changes_to_float64(way):
+def test_no_iteration_is_lost_where_a_loop_changes_to_float64(way):
     x, counts = np.arange(4200 * 9).reshape(4200, 9) % 7, np.arange(4092, 4101)
     handle, _ = summed(way, 100, 1, unknown)
     graph, _ = graph_of(handle)

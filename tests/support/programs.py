@@ -609,7 +609,7 @@ def large_local(ids):
     pos = ovl.position_in(ids.shape)
     total = ovl.variable(0, ovl.float64)
     for _ in ovl.arange(2):
-        local = ovl.ones(300_000, ovl.float64)  # starts again on each pass
+        local = ovl.ones(300_000, ovl.float64)  # starts again on each iteration
         local[ids[pos]] += 1.5
         total += local[ids[pos]]
     return outputs(pos, ids.shape, total)

@@ -101,16 +101,16 @@ class Grid {
     return int64_t{blocks.count} * blocks.width;
   }
 
-  // With `passes` to share, a group per worker pays if threads would be idle otherwise.
-  bool wants_groups(Size passes, int lanes, bool even_if_busy) const {
-    if (!passes.is_known() || passes.value() < kWarpThreads * lanes) return false;
+  // With `iterations` to share, a group per worker pays if threads would be idle otherwise.
+  bool wants_groups(Size iterations, int lanes, bool even_if_busy) const {
+    if (!iterations.is_known() || iterations.value() < kWarpThreads * lanes) return false;
     return even_if_busy || end_ < 2 * kWarpThreads * multiprocessors();
   }
 
   bool fills_chip(int lanes) const { return end_ / lanes >= kMaxBlockThreads * multiprocessors(); }
 
-  Share take_in_groups(Size passes, int lanes) {
-    const int64_t steps = passes.value() / lanes;
+  Share take_in_groups(Size iterations, int lanes) {
+    const int64_t steps = iterations.value() / lanes;
     uint32_t size = kWarpThreads;
     while (size < kMaxGroupThreads && steps >= 4 * size &&
            end_ < kResidentThreads * multiprocessors() / size) {

@@ -1,7 +1,7 @@
-"""A loop of the kernel, which carries Python's names from one pass to the next.
+"""A loop of the kernel, which carries Python's names from one iteration to the next.
 
 The body is traced with each carried name loaded from a variable. If it then assigns another name,
-or gives one another type, the pass is thrown away and traced again, until the types settle.
+or gives one another type, the iteration is thrown away and traced again, until the types settle.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from ovl_tf.ir import primitives as p
 from ovl_tf.ir.nodes import ENDLESS, Const, Operand, Value
 from ovl_tf.ir.types import int64
 
-_MAX_PASSES = 32  # of one loop
+_MAX_ITERATIONS = 32  # of one loop
 _MAX_DISCARDED = 200_000  # statements, since each level of nesting can double them
 
 
@@ -46,7 +46,7 @@ class TracedLoop(OpenBlock):
     def __init__(
         self, count: Operand, names: Sequence[Holder], site: Site, is_explicit: bool
     ) -> None:
-        """`names` are sure to be assigned in the body, so they need no pass to be found."""
+        """`names` are sure to be assigned in the body, so they need no iteration to be found."""
         trace = self._trace = current()
         self.site, self.location = site, here()
         self.is_explicit = is_explicit  # written as `arange` or `while_`
@@ -63,11 +63,11 @@ class TracedLoop(OpenBlock):
             if value is MISSING or (is_number(value) and type(value) is not Variable):
                 self._samples[holder, holder.name] = [value]
 
-    def passes(self) -> Iterator[Value]:
+    def iterations(self) -> Iterator[Value]:
         trace, node = self._trace, self.node
         trace.scope.items.append(node)
         homes, undo = dict(trace.homes), trace.checkpoint()
-        for _ in range(_MAX_PASSES):
+        for _ in range(_MAX_ITERATIONS):
             layouts = self._layouts()
             trace.homes = dict(homes)
             slots = self._enter(layouts)
@@ -100,7 +100,7 @@ class TracedLoop(OpenBlock):
             scope = self._start.scope if len(samples) > 1 and not is_number(samples[0]) else None
             try:
                 if samples[0] is MISSING:
-                    raise UnjoinableError("no value before the first pass")
+                    raise UnjoinableError("no value before the first iteration")
                 layouts[place] = layout_of(samples, self._is_firm, scope)
             except UnjoinableError as error:
                 layouts[place] = unset(place, error, self)
@@ -123,7 +123,7 @@ class TracedLoop(OpenBlock):
         return slots
 
     def _changes(self, head: dict[Holder, Any], back: Edge) -> dict[Place, Any]:
-        """What the pass has assigned."""
+        """What the iteration has assigned."""
         changes = {}
         for holder, new in back.snapshot.items():
             old = head.get(holder, holder.initial)
@@ -138,7 +138,7 @@ class TracedLoop(OpenBlock):
         def is_as_traced() -> bool:
             for place, layout in self._layouts().items():
                 traced = layouts.get(place, self._before(place))
-                if isinstance(layout, Unset):  # the pass must not have been able to read it
+                if isinstance(layout, Unset):  # the iteration must not have been able to read it
                     if traced is not MISSING and type(traced) is not Unset:
                         return False
                 elif place not in layouts or traced != layout:
@@ -179,7 +179,7 @@ class TracedLoop(OpenBlock):
                 _assign(place, unset(place, UnjoinableError("a value on some paths only"), self))
 
     def _last(self, place: Place, value: Any, back: Any) -> Any:
-        """What the last pass gave a name that had no value, or one of another type, before."""
+        """What the last iteration gave a name that had no value, or one of another type, before."""
         trace, count = self._trace, self.node.count
         try:
             slot = Slot(trace, layout_of([value], scope=trace.scope), place, self)
@@ -195,7 +195,9 @@ class TracedLoop(OpenBlock):
             if type(value) is Maybe:
                 value, has_run = value.value, operate(p.AND, has_run, value.is_set)
         name = place[0].describe(place[1])
-        return Maybe(value, has_run, f"{name} is read, but the loop that assigns it made no pass")
+        return Maybe(
+            value, has_run, f"{name} is read, but the loop that assigns it made no iteration"
+        )
 
 
 def _assign(place: Place, value: Any) -> None:

@@ -394,7 +394,7 @@ def can_join(trace: Trace, holder: Holder, versions: Sequence[Contents], block: 
         return True
     message = (
         f"{holder} is changed inside the block at {block.location}, but Python runs that block "
-        "just once, for all workers and all passes. A block may replace the numbers in a list, a "
+        "just once, for all workers and iterations. A block may replace the numbers in a list, a "
         "dictionary or an object from outside, but not add or remove any. Make it inside the "
         "block, or keep the numbers in `ovl.zeros(shape, dtype)`."
     )

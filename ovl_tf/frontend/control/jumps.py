@@ -52,7 +52,7 @@ class Region(OpenBlock):
             self._enclose(crossed[0])
         self.tests_sizes |= any(block.tests_sizes for block in crossed)
         loops = [block.node for block in crossed if isinstance(block.node, Repeat)]
-        flags: list[Flag] = [flag for loop in loops for flag in (loop.running, loop.passing)]
+        flags: list[Flag] = [flag for loop in loops for flag in (loop.running, loop.iterating)]
         self.edges.append(Edge.here(trace))
         trace.scope.items.append(Jump((self.node.staying, *flags)))
         trace.scope.is_dead = True

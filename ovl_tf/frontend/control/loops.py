@@ -24,7 +24,7 @@ from ovl_tf.ir.nodes import ENDLESS, Check, Const, Fault, Operand
 from ovl_tf.ir.types import int64
 
 _ZERO, _ONE = Const(0, int64), Const(1, int64)
-_MAX_UNROLLED_EXITS = 8  # more passes than this, each of which workers may leave, become a loop
+_MAX_UNROLLED_EXITS = 8  # more iterations than this, each of which workers may leave, become a loop
 
 
 class Range(Sequence[Any]):
@@ -77,7 +77,7 @@ class Range(Sequence[Any]):
         if all(isinstance(bound, Const) for bound in (start, stop, step)) and not is_simple:
             count = Const(len(range(start.value, stop.value, step.value)), int64)  # type: ignore[union-attr]
         index: Operand
-        for index in TracedLoop(count, carried, site, type(self) is _Arange).passes():
+        for index in TracedLoop(count, carried, site, type(self) is _Arange).iterations():
             if self._is_reversed:
                 index = compute(p.SUBTRACT, compute(p.SUBTRACT, count, _ONE), index)
             index = index if step == _ONE else compute(p.MULTIPLY, index, step)
@@ -194,7 +194,7 @@ class _Statement:
         self.step = self.exit = Region(frame.trace)
         self._trace.loops.append(self)
 
-    def _pass(self, item: Any) -> Iterator[Any]:
+    def _iteration(self, item: Any) -> Iterator[Any]:
         self.step = Region(self._trace)
         yield item
         self._frame.end(self.step)
@@ -218,7 +218,7 @@ class For(_Statement):
         iterator = _iterator(items, self._carried)
         for item in _pull(trace, iterator):
             if frame.is_running:
-                yield from self._pass(item)
+                yield from self._iteration(item)
             # The blocks that the iterator has open end when it is asked for more.
             if not frame.is_running and not any(b.time > self.exit.time for b in trace.blocks):
                 break
@@ -236,7 +236,7 @@ class For(_Statement):
 
 
 class While(_Statement):
-    """Python runs the passes for as long as it can tell the outcome of the test."""
+    """Python runs the iterations for as long as it can tell the outcome of the test."""
 
     def __init__(self, frame: Frame, names: Names) -> None:
         super().__init__(frame, names)
@@ -250,15 +250,15 @@ class While(_Statement):
         trace, frame = self._trace, self._frame
         while not self._is_traced:
             self._effects = trace.stores, trace.state.changes
-            yield from self._pass(None)
+            yield from self._iteration(None)
             if self._is_over or not frame.is_running:
                 return self._ended.end()
             if self._some_have_left() and not self._is_traced:
                 self._site = trace.guess()
                 self._is_traced = self._site is not None
         self._loop = TracedLoop(ENDLESS, self._carried, self._site, False)
-        for _ in self._loop.passes():
-            yield from self._pass(None)
+        for _ in self._loop.iterations():
+            yield from self._iteration(None)
         return self._ended.end()
 
     def test(self, value: Any) -> bool:
@@ -291,18 +291,18 @@ class _While(WithBlock):
         super().__init__()
         self._condition = condition
 
-    def passes(self, carried: Sequence[Holder]) -> Iterator[None]:
+    def iterations(self, carried: Sequence[Holder]) -> Iterator[None]:
         loop = TracedLoop(ENDLESS, carried, None, True)
-        for _ in loop.passes():
+        for _ in loop.iterations():
             leave_unless(self._condition(), loop.exit)
             yield None
 
     def _begin(self) -> None:
-        self._passes = self.passes(())
-        next(self._passes)
+        self._iterations = self.iterations(())
+        next(self._iterations)
 
     def _end(self) -> None:
-        for _ in self._passes:
+        for _ in self._iterations:
             self._trace.refuse(
                 "a name from outside is assigned with `=` inside this block, which only works in a "
                 "function whose source can be read. Make it an `ovl.variable(initial, dtype)`, and "
@@ -315,18 +315,18 @@ def while_(condition: Callable[[], Any]) -> WithBlock:
     """`with while_(lambda: c):` repeats its block for as long as `c` is nonzero."""
     if not callable(condition):
         raise OperatorTypeError(
-            "the condition of `while_` is evaluated before every pass, so it must be a function: "
+            "the condition of `while_` is tested on every iteration, so it must be a function: "
             "write `with ovl.while_(lambda: condition):`, or simply `while condition:`.",
             here(),
         )
     return _While(condition)
 
 
-def passes_of(frame: Frame, manager: Any, names: Names) -> Iterator[None]:
+def iterations_of(frame: Frame, manager: Any, names: Names) -> Iterator[None]:
     """A `with while_(...)` in translated code, whose block can be traced again."""
     if isinstance(manager, _While):
         manager._claim()
-        yield from manager.passes(frame.holders(names))
+        yield from manager.iterations(frame.holders(names))
     else:
         with manager:
             yield None
@@ -355,5 +355,5 @@ def break_() -> None:
 
 
 def continue_() -> None:
-    """Goes on with the next pass of the loop that `break_` would leave."""
+    """Goes on with the next iteration of the loop that `break_` would leave."""
     _leave(_innermost_loop("continue").step)

@@ -82,7 +82,7 @@ def _meet(trace: Trace, value: Any, name: str) -> None:
 def _refuse_draw(trace: Trace, name: str) -> None:
     trace.refuse(
         f"`{name}` is used inside a traced block, but Python runs that block just once, so all "
-        "workers and all passes would share one draw. Take the numbers before the block, or pass "
+        "workers and iterations would share one draw. Take the numbers before the block, or pass "
         "them in as a tensor."
     )
 

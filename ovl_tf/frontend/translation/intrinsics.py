@@ -8,7 +8,7 @@ from typing import Any
 
 from ovl_tf.frontend.control.branches import as_test, branch, choose, connect, negate
 from ovl_tf.frontend.control.jumps import Frame, Managed
-from ovl_tf.frontend.control.loops import For, While, check_consumer, each, passes_of, when
+from ovl_tf.frontend.control.loops import For, While, check_consumer, each, iterations_of, when
 from ovl_tf.frontend.translation.interception import (
     assign,
     bound,
@@ -39,10 +39,10 @@ __all__ = [
     "connect",
     "copied",
     "each",
+    "iterations_of",
     "message",
     "negate",
     "own_globals",
-    "passes_of",
     "seen",
     "shift",
     "when",

@@ -271,7 +271,7 @@ class _Statements(Expressions):
 
     def visit_While(self, node: ast.While) -> Any:
         names = self._names(node.test, *node.body)
-        return self._loop(node, _WHILE, NAMES=names, TEST=self.test(node.test), ITEM="@pass")
+        return self._loop(node, _WHILE, NAMES=names, TEST=self.test(node.test), ITEM="@iteration")
 
     def _leave(self, node: ast.stmt, region: str) -> list[ast.stmt]:
         loop, finallys = self._loops[-1]
@@ -297,8 +297,8 @@ class _Statements(Expressions):
         names = self._names(*inner)
         parts = {"MANAGER": self.visit(manager), "BODY": self._block(inner)}
         if is_loop and target is None:
-            template = "for ITEM in RT.passes_of(FRAME, MANAGER, NAMES):\n BODY"
-            return _code(template, node, ITEM="@pass", NAMES=names, **parts)
+            template = "for ITEM in RT.iterations_of(FRAME, MANAGER, NAMES):\n BODY"
+            return _code(template, node, ITEM="@iteration", NAMES=names, **parts)
         template = "with RT.Managed(MANAGER) as ITEM:\n BODY"
         return _code(template, node, ITEM=self.visit(target) if target else "@item", **parts)
 

@@ -1,6 +1,6 @@
 """Adds up a long sum's terms in float32 a block at a time, and only the blocks in float64.
 
-Widening every term would halve the lanes and add a conversion to each pass.
+Widening every term would halve the lanes and add a conversion to each iteration.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from ovl_tf.ir.types import float32, float64, int64
 from ovl_tf.lowering.long_sums import Widened
 from ovl_tf.transforms.simplify.dead_code import prune
 
-# The passes in a block: where one variable takes all of them, and where lanes share them.
+# The iterations in a block: where one variable takes all of them, and where lanes share them.
 ALONE, IN_LANES = 256, 1024
 
 
@@ -45,10 +45,10 @@ class Blocked(NamedTuple):
     indices: set[Value]  # of the loops over one block
 
 
-def in_blocks(kernel: Kernel, passes: int) -> Blocked:
+def in_blocks(kernel: Kernel, iterations: int) -> Blocked:
     if not any(isinstance(buffer, Widened) for buffer in stored_buffers(kernel.body)):
         return Blocked(kernel, set())
-    blocker = _Blocker(kernel, passes)
+    blocker = _Blocker(kernel, iterations)
     return Blocked(prune(replace(kernel, body=blocker.block(kernel.body))), blocker.indices)
 
 
@@ -69,9 +69,9 @@ def _totals_of(loop: Loop) -> list[Buffer]:
 
 
 class _Blocker:
-    def __init__(self, kernel: Kernel, passes: int) -> None:
+    def __init__(self, kernel: Kernel, iterations: int) -> None:
         self.indices: set[Value] = set()
-        self._passes = passes
+        self._iterations = iterations
         self._parts: dict[Buffer, Buffer] = {}  # for the loop in hand
         self._partials: dict[Operand, Operand] = {}
         self._terms: dict[Operand, Operand] = {
@@ -117,12 +117,14 @@ class _Blocker:
         parts = self._parts = {t: Buffer(f"{t.name}_part", float32, (), Role.LOCAL) for t in totals}
         body, self._parts = self.block(loop.body), {}
         number, start, left, index = (Value(int64, n) for n in ("block", "", "", loop.index.name))
-        length = Bounded(min(self._passes, count) if isinstance(count, int) else self._passes)
+        length = Bounded(
+            min(self._iterations, count) if isinstance(count, int) else self._iterations
+        )
         self.indices.add(index)
         block: list[Statement] = [
-            Compute(start, p.MULTIPLY, (number, dim_operand(self._passes))),
+            Compute(start, p.MULTIPLY, (number, dim_operand(self._iterations))),
             Compute(left, p.SUBTRACT, (loop.count, start)),
-            Compute(length, p.MINIMUM, (left, dim_operand(self._passes))),
+            Compute(length, p.MINIMUM, (left, dim_operand(self._iterations))),
             *(Allocate(part, Const(-0.0, float32)) for part in parts.values()),
             Loop(index, length, (Compute(loop.index, p.ADD, (start, index)), *body)),
         ]
@@ -130,5 +132,5 @@ class _Blocker:
             narrow, wide, old, new = Value(float32), Value(float64), Value(float64), Value(float64)
             block += Load(narrow, part, ()), Compute(wide, p.CAST, (narrow,)), Load(old, total, ())
             block += Compute(new, p.ADD, (old, wide)), Store(total, (), new)
-        blocks = dims.floor_divide(count + self._passes - 1, self._passes)
+        blocks = dims.floor_divide(count + self._iterations - 1, self._iterations)
         return Loop(number, dim_operand(blocks), tuple(block))

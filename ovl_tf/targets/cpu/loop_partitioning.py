@@ -142,7 +142,7 @@ class _Specialiser(KernelRewriter):
         return True
 
     def _at_worst(self, margin: Dim) -> Dim | None:
-        """The least that it is in any pass of the loops around it."""
+        """The least that it is in any iteration of the loops around it."""
         for index in values_in(margin):
             if index not in self._position:
                 factor, rest = dims.split(margin, index) or (None, 0)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ovl_tf.analysis.affine import Forms, values_in
-from ovl_tf.analysis.cost import passes_of
+from ovl_tf.analysis.cost import trip_count
 from ovl_tf.analysis.uniformity import Lanes
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Dim
@@ -67,12 +67,12 @@ def _reread_along(form: Dim, loops: tuple[Loop, ...], kernel: Kernel) -> Loop | 
     length = None if along is None or along.running else operand_dim(along.count)
     if length is None or not 0 < dims.typical(length) <= _LONGEST_ROW:
         return None
-    reads = dims.product(passes_of(loop) for loop in loops if loop is not along)
+    reads = dims.product(trip_count(loop) for loop in loops if loop is not along)
     return along if dims.typical(reads) >= _FEWEST_READS else None
 
 
 def _fill(builder: Builder, kernel: Kernel, source: Buffer, form: Dim, along: Loop) -> Buffer:
-    length = dims.maximum(passes_of(along), 0)
+    length = dims.maximum(trip_count(along), 0)
     row = Buffer(f"{source.name}_row", source.dtype.computed, (length,), Role.LOCAL)
     builder.allocate(row, Const(0, row.dtype))
     with repeat(builder, dim_operand(length), along.index.name) as index:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from ovl_tf.analysis.cost import extent, passes_of, title_of
+from ovl_tf.analysis.cost import extent, title_of, trip_count
 from ovl_tf.analysis.coverage import overwritten_locals
 from ovl_tf.analysis.store_order import Order
 from ovl_tf.ir import dims
@@ -47,7 +47,7 @@ def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> P
     obstacle = obstacle_in(kernel.body) if kernel.grid else "there is only one"
     kernel = with_stores_along_last_axis(kernel)
     if not obstacle and (tiled := tile(kernel)):
-        loops = {s: region_of(s.body, s.index, passes_of(s), {})[0] for s in tiled.loops}
+        loops = {s: region_of(s.body, s.index, trip_count(s), {})[0] for s in tiled.loops}
         notes = ["vectorised across workers, in tiles"]
         return Plan(tiled.kernel, None, loops, notes, unfilled=tiled.copies)
     jammed = unroll_and_jam(kernel)
@@ -89,8 +89,8 @@ def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bo
 
 
 def _worker_by_worker(kernel: Kernel, opt_level: int) -> tuple[Plan, float]:
-    for passes in (IN_LANES, ALONE):
-        scalar, blocks = in_blocks(kernel, passes) if opt_level >= 2 else (kernel, set())
+    for iterations in (IN_LANES, ALONE):
+        scalar, blocks = in_blocks(kernel, iterations) if opt_level >= 2 else (kernel, set())
         planner = LoopPlanner(scalar, opt_level >= 2)
         cost = planner.cost(scalar.body) * math.prod(map(extent, kernel.grid))
         if blocks <= {loop.index for loop in planner.regions}:

@@ -60,14 +60,14 @@ def reuse_between_loops(kernel: Kernel) -> Kernel:
 
 
 class _Meanings:
-    """Numbers values so that those which are equal in the same pass of two loops agree."""
+    """Numbers values so that those which are equal in the same iteration of two loops agree."""
 
     def __init__(self) -> None:
         self.versions: Counter[Buffer] = Counter()  # how many statements have written each so far
         self._numbers: dict[Hashable, int] = {}
 
     def in_loop(self, loop: Loop) -> dict[Compute, int]:
-        """Those of the costly computations that every pass makes."""
+        """Those of the costly computations that every iteration makes."""
         found: dict[Operand, int] = {loop.index: self._number(("index", loop.count))}
         changing = stored_buffers(loop.body)
         for s in loop.body:

@@ -44,7 +44,7 @@ _MAX_STAGED = 4
 
 class Tiled(NamedTuple):
     kernel: Kernel  # a worker for each tile
-    loops: list[Loop]  # whose passes are independent
+    loops: list[Loop]  # whose iterations are independent
     copies: set[Buffer]  # which are only read where they have been written
 
 

@@ -31,7 +31,7 @@ from ovl_tf.transforms.terms import Term, repeat
 
 ROWS = 4
 _MAX_STATEMENTS = 40
-_FEWEST_PASSES = 8
+_FEWEST_ITERATIONS = 8
 
 
 def unroll_and_jam(kernel: Kernel) -> Kernel:
@@ -75,7 +75,7 @@ def _can_run_twice(statement: Statement) -> bool:
 def _shares_loads(kernel: Kernel) -> bool:
     forms = Forms(kernel.body)
     for loop in kernel.body:
-        if isinstance(loop, Loop) and dims.typical(forms.of(loop.count)) >= _FEWEST_PASSES:
+        if isinstance(loop, Loop) and dims.typical(forms.of(loop.count)) >= _FEWEST_ITERATIONS:
             for load in loop.body:
                 if isinstance(load, Load) and load.buffer.role is not Role.LOCAL:
                     used = set(values_in(forms.of(load.index[0])))

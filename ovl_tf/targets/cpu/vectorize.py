@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ovl_tf.analysis.affine import Forms, values_in
-from ovl_tf.analysis.cost import extent, passes_of, title_of
+from ovl_tf.analysis.cost import extent, title_of, trip_count
 from ovl_tf.analysis.dependence import Accumulator, Dependent, accumulators_of
 from ovl_tf.analysis.uniformity import Lanes
 from ovl_tf.ir import dims
@@ -37,7 +37,7 @@ _MAX_PRIVATE_ELEMENTS = 1 << 16
 _MAX_DUPLICATED_STATEMENTS = 400
 _MASKED_STORE_COST = 16
 _FAR_ELEMENTS = 256
-_PREFETCHED_PASSES = 2
+_PREFETCHED_ITERATIONS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,7 @@ class LoopPlanner:
 
     def _loop(self, loop: Loop) -> float:
         regions, notes = dict(self.regions), len(self.notes)
-        cost = extent(passes_of(loop)) * (2 + self.cost(loop.body))
+        cost = extent(trip_count(loop)) * (2 + self.cost(loop.body))
         title = f"the loop over {title_of(loop.index, 'an unnamed index')}"
         try:
             if not self._is_allowed:
@@ -95,7 +95,7 @@ class LoopPlanner:
         except Dependent as reason:
             self.notes.insert(notes, f"{title} is not vectorised: {reason}")
             return cost
-        region, steps = region_of(loop.body, loop.index, passes_of(loop), carried)
+        region, steps = region_of(loop.body, loop.index, trip_count(loop), carried)
         steps += 8 * len(carried)
         if steps >= cost:
             self.notes.insert(notes, f"{title} is not vectorised: it would not be faster")
@@ -137,7 +137,7 @@ def region_of(
 
 def _repeats(block: Block, times: int = 1) -> Iterator[tuple[Statement, int]]:
     for statement in block:
-        inner = times * (extent(passes_of(statement)) if isinstance(statement, Loop) else 1)
+        inner = times * (extent(trip_count(statement)) if isinstance(statement, Loop) else 1)
         yield statement, inner
         for arm in blocks(statement):
             yield from _repeats(arm, inner)
@@ -172,7 +172,7 @@ def _registers(
 
 
 def _ahead(body: Block, lanes: Lanes) -> dict[Statement, Dim]:
-    """A loop that jumps far on each pass defeats the processor's own prefetching."""
+    """A loop that jumps far on each iteration defeats the processor's own prefetching."""
     forms = Forms(body)
     found: dict[Statement, Dim] = {}
     for loop in (s for s in walk(body) if isinstance(s, Loop)):
@@ -181,7 +181,7 @@ def _ahead(body: Block, lanes: Lanes) -> dict[Statement, Dim]:
                 jump, _ = dims.split(forms.of(s.index[0]), loop.index) or (0, 0)
                 is_far = not values_in(jump) and abs(dims.typical(jump)) >= _FAR_ELEMENTS
                 if is_far and lanes.stride(s.index[0]) == 1:
-                    found[s] = jump * _PREFETCHED_PASSES
+                    found[s] = jump * _PREFETCHED_ITERATIONS
     return found
 
 
@@ -205,7 +205,7 @@ def _step_cost(block: Block, lanes: Lanes, width: int) -> float:
     for statement in block:
         if isinstance(statement, Loop):
             each = 2 + 3 * lanes.is_masked(statement) + _step_cost(statement.body, lanes, width)
-            total += extent(passes_of(statement)) * each
+            total += extent(trip_count(statement)) * each
         elif isinstance(statement, If):
             both = _step_cost(statement.then + statement.otherwise, lanes, width)
             total += 4 + (both if lanes.is_masked(statement) else both / 2)

@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from ovl_tf.analysis.affine import Forms
-from ovl_tf.analysis.cost import extent, passes_of
+from ovl_tf.analysis.cost import extent, trip_count
 from ovl_tf.analysis.dependence import Accumulator, Dependent, unordered_accumulators_of
 from ovl_tf.analysis.uniformity import Lanes
 from ovl_tf.ir.dims import Dim
@@ -25,7 +25,7 @@ from ovl_tf.ir.nodes import (
 )
 
 WARP = 32
-_UNKNOWN_PASSES = 64
+_UNKNOWN_ITERATIONS = 64
 _ACCESS_COST = 4
 _MAX_WASTE = 8  # a scattered access uses 4 bytes of the 32 that memory delivers
 _REDUCTION_COST = 12
@@ -42,20 +42,20 @@ def thread_cost(block: Block, neighbours: Lanes | None, shared: Container[Loop] 
     total = 0.0
     for statement in block:
         inner = sum(thread_cost(arm, neighbours, shared) for arm in blocks(statement))
-        repeats = _typical_passes(statement) if isinstance(statement, Loop) else 1
+        repeats = _typical_iterations(statement) if isinstance(statement, Loop) else 1
         if statement in shared:
             repeats = math.ceil(repeats / WARP)
         total += repeats * (inner + _own_cost(statement, neighbours))
     return total
 
 
-def gpu_passes(loop: Loop) -> Dim:
+def gpu_iterations(loop: Loop) -> Dim:
     """The plan and the launch must guess alike where data decide a count."""
-    return passes_of(loop, _UNKNOWN_PASSES)
+    return trip_count(loop, _UNKNOWN_ITERATIONS)
 
 
-def _typical_passes(loop: Loop) -> int:
-    return extent(gpu_passes(loop))
+def _typical_iterations(loop: Loop) -> int:
+    return extent(gpu_iterations(loop))
 
 
 def _own_cost(statement: Statement, neighbours: Lanes | None) -> float:
@@ -90,9 +90,9 @@ def share_loops(block: Block, forms: Forms) -> Sharing:
 
 
 def _share_loop(loop: Loop, forms: Forms) -> Sharing:
-    passes, inner = _typical_passes(loop), share_loops(loop.body, forms)
-    serial = inner._replace(cost=passes * (1 + inner.cost))
-    if passes < WARP:
+    iterations, inner = _typical_iterations(loop), share_loops(loop.body, forms)
+    serial = inner._replace(cost=iterations * (1 + inner.cost))
+    if iterations < WARP:
         return serial
     try:
         accumulators = unordered_accumulators_of(loop, forms)
@@ -100,6 +100,6 @@ def _share_loop(loop: Loop, forms: Forms) -> Sharing:
         serial.obstacles[loop] = str(reason)
         return serial
     each = 1 + thread_cost(loop.body, Lanes(loop.body, loop.index, tuple(accumulators)))
-    cost = math.ceil(passes / WARP) * each + _REDUCTION_COST * len(accumulators)
+    cost = math.ceil(iterations / WARP) * each + _REDUCTION_COST * len(accumulators)
     # Even scattered accesses beat idle threads, so cost only chooses between nested loops.
     return serial if inner.loops and serial.cost < cost else Sharing({loop: accumulators}, cost, {})

@@ -29,7 +29,7 @@ from ovl_tf.ir.nodes import (
     operand_dim,
     walk,
 )
-from ovl_tf.targets.cuda.groups import WARP, gpu_passes, share_loops, thread_cost
+from ovl_tf.targets.cuda.groups import WARP, gpu_iterations, share_loops, thread_cost
 from ovl_tf.targets.cuda.index_width import Narrow, narrow
 from ovl_tf.targets.cuda.load_hoisting import load_early
 from ovl_tf.targets.cuda.wide_accesses import Wide, widen
@@ -59,8 +59,8 @@ class Variant:
         return [wide for wide in (self.wide, *(s.wide for s in self.shared.values())) if wide]
 
     @property
-    def shared_passes(self) -> Dim:
-        return functools.reduce(dims.maximum, map(gpu_passes, self.shared))
+    def shared_iterations(self) -> Dim:
+        return functools.reduce(dims.maximum, map(gpu_iterations, self.shared))
 
 
 @dataclass(frozen=True, eq=False)

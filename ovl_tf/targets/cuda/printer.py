@@ -169,9 +169,9 @@ class CudaKernel:
     def _print_offer(self, variant: Variant) -> None:
         width = max((wide.width for wide in variant.wides), default=1)
         if variant.shared:
-            passes = f"{self._spelling.checked(variant.shared_passes)}, {width}"
-            pays = [f"grid.wants_groups({passes}, {str(variant.groups_always_pay).lower()})"]
-            share = f"take_in_groups({passes})"
+            iterations = f"{self._spelling.checked(variant.shared_iterations)}, {width}"
+            pays = [f"grid.wants_groups({iterations}, {str(variant.groups_always_pay).lower()})"]
+            share = f"take_in_groups({iterations})"
         elif variant.wide:
             pays, share = [f"grid.fills_chip({width})"], f"take_in_lanes({width})"
         else:

@@ -233,7 +233,7 @@ class GroupPrinter(LanePrinter):
             if shared.wide:
                 self.line(f"constexpr int kLanes = {shared.wide.width};")
                 stack.enter_context(self.widened(shared.wide))
-            self._passes(loop, shared)
+            self._iterations(loop, shared)
             if can_fail:
                 self.line(f"{end}:;")
             for variable, share in shares.items():
@@ -250,13 +250,13 @@ class GroupPrinter(LanePrinter):
             total = f"ovl::reduce_group({share}, OVL_COMBINE({function}))"
             self.line(f"{name} = ovl::{function}({name}, {total});")
 
-    def _passes(self, loop: Loop, shared: SharedLoop) -> None:
-        """This thread's passes, with variables of its own that hide the accumulators."""
+    def _iterations(self, loop: Loop, shared: SharedLoop) -> None:
+        """This thread's iterations, with variables of its own that hide the accumulators."""
         for variable, accumulator in shared.accumulators.items():
             identity = accumulator.identity(variable.dtype)
             self.allocate(Allocate(variable, identity))
         scale = " * kLanes" if shared.wide else ""
-        index = self.source.spelling.fresh("pass")
+        index = self.source.spelling.fresh("iteration")
         start = f"{self.type_of(loop.index)} {index} = ovl::rank_in_group(){scale}"
         step = f"{index} += ovl::group_size(){scale}"
         self.line("#pragma unroll 4")

@@ -1,8 +1,8 @@
-"""Visits a loop's passes backwards when nobody knows beforehand how many there are.
+"""Visits a loop's iterations backwards when nobody knows beforehand how many there are.
 
 A tape would need a size that depends on data, which costs a GPU a wait and XLA a static shape.
 Instead the state is kept at the halfway points of what remains, on a stack of 64. Reaching every
-pass takes n·log2(n)/2 extra passes, for any n that fits in an int64.
+iteration takes n·log2(n)/2 extran iterations, for any n that fits in an int64.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ def visit_backwards(
     advance: Callable[[Operand], None],
     visit: Callable[[Operand], None],
 ) -> None:
-    """Builds `visit(k)` for k from count - 1 down to 0, with `state` as pass k found it.
+    """Builds `visit(k)` for k from count - 1 down to 0, with `state` as iteration k found it.
 
-    `state` starts as the first pass found it, and `advance(k)` builds pass k.
+    `state` starts as the first iteration found it, and `advance(k)` builds iteration k.
     """
     stacks = [Buffer(f"{b.name}_stack", b.dtype, (_SLOTS, *b.shape), Role.LOCAL) for b in state]
-    starts = Buffer("starts", int64, (_SLOTS,), Role.LOCAL)  # the pass that each slot precedes
+    starts = Buffer("starts", int64, (_SLOTS,), Role.LOCAL)  # the iteration that each slot precedes
     for stack in (*stacks, starts):
         builder.allocate(stack, Const(0, stack.dtype))
     height = builder.variable(dim_operand(0), "top")

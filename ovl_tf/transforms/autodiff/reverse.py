@@ -164,7 +164,9 @@ class ReverseSweep:
         self._builder.branch(condition, *arms)
 
     def _loop(self, loop: Loop, tapes: Tapes) -> None:
-        count = self._read(tapes.passes[loop]) if loop.running else self._copy.operand(loop.count)
+        count = (
+            self._read(tapes.iterations[loop]) if loop.running else self._copy.operand(loop.count)
+        )
         if loop not in self._bounds:
             return self._unbounded_loop(loop, count, tapes.starts[loop])
         with repeat(self._builder, count, loop.index.name) as index:
@@ -174,7 +176,7 @@ class ReverseSweep:
                 return self._block(loop.body, tapes)
 
     def _is_any_order_right(self, loop: Loop) -> bool:
-        """Whether all that carries an adjoint between passes is sums."""
+        """Whether all that carries an adjoint between iterations is sums."""
         statements, changed = list(walk(loop.body)), stored_buffers(loop.body)
         for buffer in outer_locals(loop):
             if buffer in changed and buffer in self._active:

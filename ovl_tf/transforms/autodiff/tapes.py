@@ -2,7 +2,7 @@
 
 That is only what is loaded from variables and local tensors. Each such load gets a tape: a local
 tensor indexed by the enclosing loops. Tapes that nothing reads are dead code, so an additive
-accumulator costs nothing. A loop with no bound on its passes has only its starting state saved.
+accumulator costs nothing. A loop with no bound on its iterations has only its starting state saved.
 """
 
 from __future__ import annotations
@@ -40,11 +40,11 @@ from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.rewriter import KernelRewriter
 from ovl_tf.transforms.terms import Term, each_index
 
-_MAX_SPARE_PASSES = 4096  # a larger constant limit, on a loop that may end early, is just a cap
+_MAX_SPARE_ITERATIONS = 4096  # a larger constant limit, on a loop that may end early, is just a cap
 
 
 def loop_bounds(kernel: Kernel) -> dict[Loop, Dim]:
-    """The most passes that a loop makes, for the loops where a launch knows that."""
+    """The most iterations that a loop makes, for the loops where a launch knows that."""
     definitions: dict[Operand, Compute] = {
         s.result: s for s in walk(kernel.body) if isinstance(s, Compute)
     }
@@ -65,7 +65,7 @@ def loop_bounds(kernel: Kernel) -> dict[Loop, Dim]:
                     count = operand_dim(statement.count)
                     bound = ranges.limit(statement.index) if count is None else count
                     is_exact = count is not None and statement.running is None
-                    is_cap = isinstance(bound, int) and bound > _MAX_SPARE_PASSES
+                    is_cap = isinstance(bound, int) and bound > _MAX_SPARE_ITERATIONS
                     if bound is not None and (is_exact or not is_cap):
                         bounds[statement] = dims.maximum(bound, 0)
                     visit(statement.body)
@@ -109,7 +109,7 @@ class Tapes:
     ) -> None:
         self._builder, self.bounds, self._settled = builder, bounds, settled
         self.loads: dict[Load, Tape] = {}
-        self.passes: dict[Loop, Tape] = {}  # of loops that can end early
+        self.iterations: dict[Loop, Tape] = {}  # of loops that can end early
         self.starts: dict[Loop, dict[Buffer, Tape]] = {}  # of loops with no bound
         self._varies_with: dict[Operand, frozenset[Loop]] = {}
         self._plan(block, {})
@@ -135,7 +135,7 @@ class Tapes:
 
     def _plan_loop(self, loop: Loop, loops: dict[Loop, set[Buffer]]) -> None:
         if loop.running is not None:
-            self.passes[loop] = self._tape("passes", int64, list(loops))
+            self.iterations[loop] = self._tape("iterations", int64, list(loops))
         if loop in self.bounds:
             self._varies_with[loop.index] = frozenset((loop,))
             changed = {s.buffer for s in walk(loop.body) if isinstance(s, (Store, Allocate))}
@@ -181,12 +181,15 @@ class ForwardSweep(KernelRewriter):
             with each_index(builder, buffer.shape) as entry:
                 self._save(tape, builder.load(self.buffers[buffer], entry), *entry)
         inner = self if tapes and loop in tapes.bounds else ForwardSweep(self, None)
-        passes, index = builder.variable(dim_operand(0), "passes"), Value(int64, loop.index.name)
+        iterations, index = (
+            builder.variable(dim_operand(0), "iterations"),
+            Value(int64, loop.index.name),
+        )
         self.values[loop.index] = index
         with builder.loop_body() as body:
-            builder.store(passes, (), (Term(builder, index) + 1).operand)
+            builder.store(iterations, (), (Term(builder, index) + 1).operand)
             inner.block(loop.body)
         running = loop.running and self.buffers[loop.running]
         builder.loop(index, self.operand(loop.count), body, running)
-        if tapes and loop in tapes.passes:
-            self._save(tapes.passes[loop], builder.load(passes))
+        if tapes and loop in tapes.iterations:
+            self._save(tapes.iterations[loop], builder.load(iterations))

@@ -42,7 +42,7 @@ def test_opt_levels():
     assert "opt_level is below 2" in notes(programs.single_worker, floats(), floats(9), opt_level=1)
 
 
-def test_dependent_passes_stay_in_order():
+def test_dependent_iterations_stay_in_order():
     @ovl.operator
     def recurrence(x):
         ovl.position_in(1)

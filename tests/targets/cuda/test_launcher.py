@@ -224,7 +224,7 @@ def test_grids_on_an_h100(gpu, operator, shape, expected):
     assert [(v, *grid) for v, grid in zip(variants(log), grids, strict=True)] == expected
 
 
-def test_a_loop_whose_count_depends_on_data_is_taken_to_have_64_passes(gpu):
+def test_a_loop_whose_count_depends_on_data_is_taken_to_have_64_iterations(gpu):
     handle = symbolic(segment_sums, np.int32([0, 1, 100]), X)
     assert re.search(r"wants_groups\(64, 1,", emit_cuda_unit(program_of(handle), 3).source)
     gpu.run(handle)
