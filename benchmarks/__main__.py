@@ -39,9 +39,10 @@ def main() -> None:
     bits = cpu.instruction_set().vector_bits
     print(f"{cpu.this_cpu().model}, {cpu.thread_count()} threads, {bits}-bit vectors")
     print(f"TensorFlow {version}")
+    has_peers = all(map(importlib.util.find_spec, ("numba", "torch")))
     for name, arguments in benchmarks.items():
-        if name in ("kernels", "twins", "passes") and not importlib.util.find_spec("numba"):
-            print(f'\n`{name}` is left out, since it needs Numba: pip install ".[bench]"')
+        if name in ("kernels", "twins", "passes") and not has_peers:
+            print(f'\n`{name}` is left out, since it needs peers: pip install ".[bench]"')
             continue
         module = importlib.import_module(f"benchmarks.{name}")
         print(f"\n{module.__doc__}")

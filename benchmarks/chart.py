@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-_COLOURS = ("#E69F00", "#009E73", "#0072B2")  # distinct to colour-blind readers too
+_COLOURS = ("#E69F00", "#009E73", "#CC79A7", "#0072B2")  # distinct to colour-blind readers too
 # Text stays text, which keeps the file small, and the same ratios give the same bytes.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "ovl_tf", "font.size": 9}
 

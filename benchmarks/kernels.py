@@ -1,84 +1,100 @@
-"""Kernels of kinds that users write, against three peers and against this machine's limits."""
+"""Kernels of kinds that users write, against four peers."""
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+import torch
 
 import ovl_tf as ovl
 from benchmarks import limits
 from benchmarks.rows import row_parser
 from benchmarks.timing import Run, assert_agree, in_turns_for, seconds_per_call
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.workload import Form, Workload, normal
 
-PEERS = ("TensorFlow", "XLA", "Numba")
-SECONDS = 12  # of timing, for each kernel
-LEAD, SHARE_OF_LIMIT, FLOOR = 1.5, 0.8, 0.9  # the target: one of the first two, and the last
+PEERS = ("TensorFlow", "XLA", "PyTorch", "Numba")
+SECONDS = 4  # of timing, for each kernel
 TOLERANCE = 1e-5
+GRADIENT_TOLERANCE = 1e-4
 
 
-def fastest_form(
-    forms: Sequence[Callable[..., Any]], tensors: Sequence[tf.Tensor], expected: Any, xla: bool
-) -> tuple[str, Run] | None:
-    """Its name and its run, or None if XLA refuses every form."""
-    runs = {}
-    for form in forms:
-        run = functools.partial(tf.function(form, jit_compile=xla), *tensors)
-        try:
-            found = run()
-        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-            if not xla:
-                raise
-            continue
-        assert_agree(found, expected, TOLERANCE, form.__name__)
-        runs[form.__name__] = run
-    if len(runs) > 1:
-        return min(runs.items(), key=lambda item: seconds_per_call(item[1], 1))
-    return next(iter(runs.items()), None)
+def in_tensorflow(form: Form, inputs: Sequence[Any], seed: Any, xla: bool = False) -> Run:
+    """With a `seed`, it also gives the gradient of each float input."""
+
+    def with_gradients(seed: Any, *tensors: Any) -> Any:
+        sources = [tensor for tensor in tensors if tensor.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            output = form(*tensors)
+        return output, *map(tf.convert_to_tensor, tape.gradient(output, sources, seed))
+
+    function = tf.function(form if seed is None else with_gradients, jit_compile=xla)
+    return functools.partial(function, *(tf.constant(x) for x in (seed, *inputs) if x is not None))
 
 
-def checked_runs(workload: Workload) -> tuple[dict[str, Run], dict[str, str]]:
-    """Runs that give the same results, and the stock form that each of TensorFlow's took."""
-    tensors = [tf.constant(array) for array in workload.inputs]
-    ours = tf.function(lambda *x: ovl.as_tensorflow(workload.operator(*x)))
-    runs = {"ovl_tf": lambda: ours(*tensors), "Numba": lambda: workload.numba(*workload.inputs)}
-    expected, forms = runs["Numba"](), {}
-    assert_agree(runs["ovl_tf"](), expected, TOLERANCE, "ovl_tf")
-    for peer, xla in (("TensorFlow", False), ("XLA", True)):
-        if fastest := fastest_form(workload.stock_forms, tensors, expected, xla):
-            forms[peer], runs[peer] = fastest
-    return runs, forms
+def in_torch(form: Form, inputs: Sequence[Any], seed: Any) -> Run:
+    tensors = [torch.tensor(x) for x in inputs]
+    if seed is None:
+        return lambda: form(*tensors)
+    sources = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+    seed = torch.tensor(seed)
+
+    def run() -> Any:
+        output = form(*tensors)
+        return output.detach(), *torch.autograd.grad(output, sources, seed)
+
+    return run
 
 
-def measure(
-    workload: Workload, machine: limits.Machine, seconds: float
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Prints one kernel's figures, and returns each peer's time over ours and the limits."""
-    runs, forms = checked_runs(workload)
-    times = in_turns_for(seconds, {**runs, **machine.probes()})
-    ours, rates, cost = times["ovl_tf"], machine.rates(times), workload.cost
-    ratios = {peer: times[peer] / ours for peer in PEERS if peer in runs}
-    print(f"  {workload.title}: {cost}")
-    print(f"    {'ovl_tf':<12}{ours * 1e3:>9.1f} ms")
-    for peer in PEERS:
-        if peer not in runs:
-            print(f"    {peer:<12}{'cannot':>12}")
-            continue
-        form = f"  {forms[peer]}" if peer in forms and len(workload.stock_forms) > 1 else ""
-        print(f"    {peer:<12}{times[peer] * 1e3:>9.1f} ms{ratios[peer]:>8.2f}x{form}")
+def checked_runs(workload: Workload) -> dict[str, Run]:
+    """Ours, and the fastest form of each peer that can do the work. All give the same results."""
 
-    least, limit = cost.least_seconds(rates)
-    lead, share = min(ratios.values()), least / ours
-    is_met = lead >= FLOOR and (lead >= LEAD or share >= SHARE_OF_LIMIT)
-    reach = f"{share:.0%} of the limit, which is {limit}"
-    if limit == "memory":
-        reach += f" ({cost.memory_seconds(rates, 'fresh') * 1e3:.1f} ms into fresh memory)"
-    print(f"    {'limit':<12}{least * 1e3:>9.1f} ms")
-    print(f"    {lead:.2f}x the fastest peer; {reach}: {'met' if is_met else 'MISSED'}", flush=True)
-    return ratios, rates
+    def ours(*tensors: Any) -> Any:
+        return ovl.as_tensorflow(workload.operator(*tensors))
+
+    inputs, seed, tolerance = workload.inputs, None, TOLERANCE
+    runs = {"ovl_tf": in_tensorflow(ours, inputs, None)}
+    if workload.has_gradient:
+        seed, tolerance = normal(np.shape(runs["ovl_tf"]()))[0], GRADIENT_TOLERANCE
+        runs = {"ovl_tf": in_tensorflow(ours, inputs, seed), "our forward": runs["ovl_tf"]}
+    forms = {
+        "TensorFlow": [in_tensorflow(form, inputs, seed) for form in workload.stock_forms],
+        "XLA": [in_tensorflow(form, inputs, seed, xla=True) for form in workload.stock_forms],
+        "PyTorch": [in_torch(form, inputs, seed) for form in workload.torch_forms],
+        "Numba": [functools.partial(workload.numba, *inputs)] if workload.numba else [],
+    }
+    found = runs["ovl_tf"]()
+    for peer, candidates in forms.items():
+        times = {}
+        for run in candidates:
+            try:
+                assert_agree(found, run(), tolerance, peer)
+                times[run] = seconds_per_call(run, 1)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                if peer != "XLA":
+                    raise
+        if times:
+            runs[peer] = min(times, key=times.__getitem__)
+    return runs
+
+
+def measure(workload: Workload, machine: limits.Machine, seconds: float) -> Mapping[str, float]:
+    """Prints one kernel's figures, and returns each peer's time over ours."""
+    runs = checked_runs(workload)
+    times = in_turns_for(seconds, {**runs, **(machine.probes() if workload.cost else {})})
+    ours = times["ovl_tf"]
+    print(f"  {workload.title}{', with its gradient' if workload.has_gradient else ''}")
+    for name in runs:
+        print(f"    {name:<12}{times[name] * 1e3:>9.2f} ms{times[name] / ours:>8.2f}x", flush=True)
+    if workload.cost:
+        least, limit = workload.cost.least_seconds(machine.rates(times))
+        print(f"    {'limit':<12}{least * 1e3:>9.2f} ms{least / ours:>8.2f}x  {limit}")
+    return {peer: times[peer] / ours for peer in PEERS if peer in runs}
 
 
 def main(arguments: Sequence[str] = ()) -> None:
@@ -89,19 +105,11 @@ def main(arguments: Sequence[str] = ()) -> None:
         from benchmarks import chart  # before the wait, in case matplotlib is missing
 
     shrink, seconds, megabytes = (100, 0, 4) if options.small else (1, SECONDS, 128)
-    machine, ratios, rates = limits.Machine(megabytes), {}, []
-    print(
-        f"  A ratio is the peer's time over ours. The target is {LEAD}x the fastest peer, or "
-        f"{SHARE_OF_LIMIT:.0%} of the limit and {FLOOR}x."
-    )
-    for name in options.rows or WORKLOADS:
-        ratios[name], found = measure(WORKLOADS[name](shrink), machine, seconds)
-        rates.append(found)
-    print("  The limits, measured in turns with each kernel: median (least to most)")
-    for limit in (*limits.MEMORY, *limits.ARITHMETIC):
-        values = [each[limit] / 1e9 for each in rates]
-        unit = "GB/s" if limit in limits.MEMORY else "G operations/s"
-        spread = f"({min(values):.1f} to {max(values):.1f})"
-        print(f"    {limit:<24}{statistics.median(values):>7.1f} {unit} {spread}")
+    machine, names = limits.Machine(megabytes), options.rows or WORKLOADS
+    print("  A ratio is that time over ours.")
+    ratios = {name: measure(WORKLOADS[name](shrink), machine, seconds) for name in names}
+    leads = {name: min(row.values()) for name, row in ratios.items()}
+    print(f"  against the fastest peer: {', '.join(f'{n} {x:.2f}x' for n, x in leads.items())}")
+    print(f"  geometric mean of {len(leads)}: {statistics.geometric_mean(leads.values()):.2f}x")
     if options.chart:
         chart.draw(ratios, PEERS, options.chart)

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 import ovl_tf as ovl
 from benchmarks.timing import compare
-from benchmarks.workloads import BINS, RATE, WORKLOADS
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.classic import BINS, RATE
 
 
 @ovl.operator

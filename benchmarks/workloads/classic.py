@@ -1,9 +1,6 @@
 """Seven kernels, each written plainly three times: in ovl_tf, in stock TensorFlow and in Numba."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numba
 import numpy as np
@@ -11,38 +8,10 @@ import tensorflow as tf
 
 import ovl_tf as ovl
 from benchmarks.limits import Cost
-
-# The idle threads of Numba's other pools spin, which would slow the next peer. These sleep.
-numba.config.THREADING_LAYER = "workqueue"
-parallel = numba.njit(parallel=True, fastmath=True)
+from benchmarks.workloads.workload import Workload, allocating, parallel, random
 
 RATE = 0.2
 BINS = 256
-
-
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    inputs: Sequence[np.ndarray]
-    cost: Cost
-    operator: Callable[..., Any]
-    stock_forms: Sequence[Callable[..., Any]]  # the fastest counts
-    numba: Callable[..., Any]
-
-
-def allocating(loops: Callable[..., None], *outputs: tuple[Any, Any]) -> Callable[..., Any]:
-    """NumPy allocates the outputs in each call, since it asks for huge pages and Numba does not."""
-
-    def run(*inputs: np.ndarray) -> list[np.ndarray]:
-        results = [np.empty(shape, dtype) for shape, dtype in outputs]
-        loops(*inputs, *results)
-        return results
-
-    return run
-
-
-def random() -> np.random.Generator:
-    return np.random.default_rng(0)
 
 
 # One step of heat diffusion, which leaves the border as it is.
@@ -89,10 +58,10 @@ def stencil(shrink: int) -> Workload:
     return Workload(
         f"a five-point stencil on {x.shape[0]} x {x.shape[1]}",
         [x],
-        Cost(x.nbytes, x.nbytes, 7 * x.size, "float32"),
         diffuse,
         [diffuse_by_slices, diffuse_by_convolution],
-        allocating(diffuse_in_numba, (x.shape, x.dtype)),
+        numba=allocating(diffuse_in_numba, (x.shape, x.dtype)),
+        cost=Cost(x.nbytes, x.nbytes, 7 * x.size, "float32"),
     )
 
 
@@ -130,10 +99,10 @@ def softmax(shrink: int) -> Workload:
     return Workload(
         f"the softmax of {x.shape[0]} rows of {x.shape[1]}",
         [x],
-        Cost(x.nbytes, x.nbytes, 20 * x.size, "float32"),
         row_softmax,
         [tf.nn.softmax],
-        allocating(softmax_in_numba, (x.shape, x.dtype)),
+        numba=allocating(softmax_in_numba, (x.shape, x.dtype)),
+        cost=Cost(x.nbytes, x.nbytes, 20 * x.size, "float32"),
     )
 
 
@@ -163,10 +132,10 @@ def scan(shrink: int) -> Workload:
     return Workload(
         f"running sums along {x.shape[0]} rows of {x.shape[1]}",
         [x],
-        Cost(x.nbytes, x.nbytes, x.size, "float32"),
         running_sums,
         [lambda x: tf.cumsum(x, axis=1)],
-        allocating(running_sums_in_numba, (x.shape, x.dtype)),
+        numba=allocating(running_sums_in_numba, (x.shape, x.dtype)),
+        cost=Cost(x.nbytes, x.nbytes, x.size, "float32"),
     )
 
 
@@ -214,10 +183,10 @@ def nearest(shrink: int) -> Workload:
     return Workload(
         f"the nearest of {candidates} points to each of {count}, in {dimensions} dimensions",
         [both[:count], both[count:]],
-        Cost(both.nbytes, 12 * count, count * candidates * (2 * dimensions + 1), "float32"),
         nearest_point,
         [nearest_by_product],
-        allocating(nearest_in_numba, (count, np.int64), (count, np.float32)),
+        numba=allocating(nearest_in_numba, (count, np.int64), (count, np.float32)),
+        cost=Cost(both.nbytes, 12 * count, count * candidates * (2 * dimensions + 1), "float32"),
     )
 
 
@@ -257,10 +226,10 @@ def histogram(shrink: int) -> Workload:
     return Workload(
         f"a histogram of {x.size:,} values in {BINS} bins",
         [x],
-        Cost(x.nbytes, 4 * BINS, 5 * x.size, "int32"),
         count_in_bins,
         [count_by_histogram, count_by_bincount],
-        allocating(count_in_numba, (BINS, np.int32)),
+        numba=allocating(count_in_numba, (BINS, np.int32)),
+        cost=Cost(x.nbytes, 4 * BINS, 5 * x.size, "int32"),
     )
 
 
@@ -330,10 +299,10 @@ def edits(shrink: int) -> Workload:
     return Workload(
         f"the edit distances of {pairs} pairs of length {length}",
         [a, b],
-        Cost(a.nbytes + b.nbytes, 4 * pairs, 5 * pairs * length**2, "int32"),
         edit_distances,
         [edits_by_stock_op, edits_by_diagonals],
-        allocating(edits_in_numba, (pairs, np.int32)),
+        numba=allocating(edits_in_numba, (pairs, np.int32)),
+        cost=Cost(a.nbytes + b.nbytes, 4 * pairs, 5 * pairs * length**2, "int32"),
     )
 
 
@@ -377,14 +346,11 @@ def collatz(shrink: int) -> Workload:
     return Workload(
         f"the Collatz steps of 1 to {starts.size:,}",
         [starts],
-        Cost(starts.nbytes, 4 * starts.size, 4 * steps, "int64"),
         collatz_steps,
         [collatz_by_masks],
-        in_numba,
+        numba=in_numba,
+        cost=Cost(starts.nbytes, 4 * starts.size, 4 * steps, "int64"),
     )
 
 
-# Each takes the factor by which to shrink its inputs.
-WORKLOADS = {
-    make.__name__: make for make in (stencil, softmax, scan, nearest, histogram, edits, collatz)
-}
+ALL = stencil, softmax, scan, nearest, histogram, edits, collatz
