@@ -42,8 +42,12 @@ lint: $(INSTALLED)
 	$(BIN)/python -m mypy ovl_tf
 	$(BIN)/lint-imports --no-cache
 
+# Makes glibc keep freed memory, in huge pages, so that the peers reuse it as ovl_tf does.
+REUSE := glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1
+REUSE := $(REUSE):glibc.malloc.trim_threshold=4000000000
+
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks $(ARGS)
+	GLIBC_TUNABLES=$(REUSE) $(BIN)/python -m benchmarks $(ARGS)
 
 # These two use $(PYTHON) as it is, so they work offline and without TensorFlow. See docs/gpu.md.
 test-gpu:

@@ -30,7 +30,7 @@ def main() -> None:
         inputs, seeds = tensors(rows, units)
         runs = {
             "ovl_tf": forward_and_gradient(paired, inputs, seeds),
-            "stock ops (target: 2x)": forward_and_gradient(stock, inputs, seeds),
-            "stock ops under XLA (target: 1.1x)": forward_and_gradient(stock, inputs, seeds, True),
+            "stock ops": forward_and_gradient(stock, inputs, seeds),
+            "stock ops under XLA": forward_and_gradient(stock, inputs, seeds, True),
         }
         compare(f"{rows} x {units}", runs)

@@ -61,12 +61,12 @@ def main() -> None:
         inputs, seeds = cell.tensors(rows, units)
         runs = {
             "lstm_grad": gradient_alone(cell.paired, inputs, seeds),
-            "derived (at most 1.15x)": gradient_alone(derived, inputs, seeds),
+            "derived": gradient_alone(derived, inputs, seeds),
         }
         compare(f"the gradient of lstm, {rows} x {units}", runs)
         runs = {
             "hand-written": forward_and_gradient(cell.paired, inputs, seeds),
-            "composed (at most 1.15x)": forward_and_gradient(composed, inputs, seeds),
+            "composed": forward_and_gradient(composed, inputs, seeds),
         }
         compare(f"the cell, forward plus gradient, {rows} x {units}", runs)
     *inputs, seed = normal(*[[1000, 16, 256]] * 3)
@@ -74,7 +74,7 @@ def main() -> None:
         "ovl_tf": forward_and_gradient(
             lambda *x: ovl.as_tensorflow(gated_scan(*x)), inputs, [seed]
         ),
-        "tf.scan (target: 8x)": forward_and_gradient(stock_scan, inputs, [seed]),
-        "tf.scan under XLA (target: 8x)": forward_and_gradient(stock_scan, inputs, [seed], True),
+        "tf.scan": forward_and_gradient(stock_scan, inputs, [seed]),
+        "tf.scan under XLA": forward_and_gradient(stock_scan, inputs, [seed], True),
     }
     compare("a gated scan, forward plus gradient, 1000 x 16 x 256", runs)

@@ -127,7 +127,7 @@ def main(arguments: Sequence[str] = ()) -> None:
     options = row_parser("growth", [*KINDS, *leaks.CALLS]).parse_args(arguments)
     rows = options.rows or [*KINDS, *leaks.CALLS]
     if kinds := [row for row in rows if row in KINDS]:
-        print(f"  seconds at size n and at {FACTOR}n, and their ratio (target: {FACTOR}x at most)")
+        print(f"  seconds at size n and at {FACTOR}n, and their ratio")
         titles = "trace or derive", "fuse, lower and print", "compile"
         print(f"    {'kind, n':<16}{''.join(f'{title:>26}' for title in titles)}")
         with (

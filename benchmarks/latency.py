@@ -41,13 +41,13 @@ def builds() -> None:
 
         start = time.perf_counter()
         python("-m", "ovl_tf", "build")
-        print(f"  python -m ovl_tf build: {time.perf_counter() - start:.1f} s (target: 30 s)")
+        print(f"  python -m ovl_tf build: {time.perf_counter() - start:.1f} s")
         for state, target in (("new", "1 s"), ("cached", "no process")):
             *seconds, processes = map(float, python("-c", _FIRST_USE).split())
             lstm, lstm_grad = statistics.median(seconds[:5]), statistics.median(seconds[5:])
             print(
                 f"  {state} operator: lstm {lstm:.3f} s, lstm_grad {lstm_grad:.3f} s, "
-                f"{processes:.0f} processes started (target: {target})"
+                f"{processes:.0f} processes started"
             )
 
 
@@ -65,7 +65,7 @@ def main() -> None:
         "tf.square": lambda: tf.square(c),
         "tf.raw_ops.Square": lambda: tf.raw_ops.Square(x=c),
         "tf.multiply": lambda: tf.multiply(c, c),
-        "ovl_tf square (target: 3x)": lambda: ovl.as_tensorflow(square(c)),
+        "ovl_tf square": lambda: ovl.as_tensorflow(square(c)),
         "ovl_tf lstm": lambda: ovl.as_tensorflow(ovl.stdops.lstm(concat, c, forget_bias=1.0)),
     }
     compare("an eager call", runs, tolerance=None)

@@ -49,7 +49,6 @@ SWITCHES = {
     "loop_partitioning": mock.patch.object(plan, "interior_of", lambda _: None),
     "packing": mock.patch.object(plan, "pack_rows", first),
     "prefetch": mock.patch.object(plan, "fetching_next_rows", lambda _, regions: regions),
-    "result_reuse": mock.patch.object(plan, "reuse_between_loops", first),
     "tiling": mock.patch.object(plan, "tile", lambda _: None),
     "unroll_and_jam": mock.patch.object(plan, "unroll_and_jam", first),
 }

@@ -72,11 +72,11 @@ def main(arguments: Sequence[str] = ()) -> None:
         print("  memory-bound operators")
         ratios = table(rows, forward, seconds)
         mean, worst = statistics.geometric_mean(ratios.values()), sorted(ratios, key=ratios.get)[:3]
-        print(f"    geometric mean of {len(ratios)}: {mean:.2f}x (target: 1.3x)")
-        print(f"    worst: {', '.join(f'{n} {ratios[n]:.2f}x' for n in worst)} (target: 0.8x)")
+        print(f"    geometric mean of {len(ratios)}: {mean:.2f}x")
+        print(f"    worst: {', '.join(f'{n} {ratios[n]:.2f}x' for n in worst)}")
     if rows := chosen(stdops_rows.products):
         print("  products, against tf.matmul; ta and tb transpose an operand")
         table(rows, forward, seconds)
     if rows := chosen(stdops_rows.cells):
-        print("  cells, forward plus gradient (target: 2x)")
+        print("  cells, forward plus gradient")
         table(rows, training, 5 * seconds)

@@ -1,4 +1,4 @@
-"""Rows that are scattered, normalised or unpacked."""
+"""Rows that are scattered, normalised, unpacked or searched."""
 
 import math
 
@@ -112,4 +112,38 @@ def dequantise(shrink: int) -> Workload:
     )
 
 
-ALL = segments, layer_norm, dequantise
+@ovl.operator
+def search_sorted(edges, x):
+    i, j = ovl.position_in(x.shape)
+    y = ovl.output(x.shape, ovl.int32)
+    low, high = 0, edges.shape[1]
+    while low < high:
+        middle = (low + high) // 2
+        if edges[i, middle] < x[i, j]:
+            low = middle + 1
+        else:
+            high = middle
+    y[i, j] = low
+    return y
+
+
+@parallel
+def search_in_numba(edges, x, y):
+    for i in numba.prange(len(x)):
+        y[i] = np.searchsorted(edges[i], x[i])
+
+
+def search(shrink: int) -> Workload:
+    rays = 8192 // shrink
+    edges, x = normal((rays, 64), (rays, 128))
+    return Workload(
+        f"a binary search for 128 samples among 64 edges, on each of {rays} rays",
+        [np.sort(edges), x],
+        search_sorted,
+        [tf.searchsorted],
+        [lambda edges, x: torch.searchsorted(edges, x, out_int32=True)],
+        allocating(search_in_numba, (x.shape, np.int32)),
+    )
+
+
+ALL = segments, layer_norm, dequantise, search

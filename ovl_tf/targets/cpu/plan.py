@@ -18,7 +18,6 @@ from ovl_tf.targets.cpu.blocked_sums import ALONE, IN_LANES, in_blocks
 from ovl_tf.targets.cpu.loop_partitioning import Interior, interior_of
 from ovl_tf.targets.cpu.packing import pack_rows
 from ovl_tf.targets.cpu.prefetch import fetching_next_rows
-from ovl_tf.targets.cpu.result_reuse import reuse_between_loops
 from ovl_tf.targets.cpu.tiling import tile, with_stores_along_last_axis
 from ovl_tf.targets.cpu.unroll_and_jam import ROWS, unroll_and_jam
 from ovl_tf.targets.cpu.vectorize import LoopPlanner, Region, obstacle_in, region_of
@@ -74,8 +73,9 @@ def _in_order(kernel: Kernel, opt_level: int, order: Order) -> Plan:
 
 
 def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bool = True) -> Plan:
-    scalar = reuse_between_loops(kernel)
-    best, cost = _worker_by_worker(scalar, opt_level)
+    # Blocks hide that a loop covers a local tensor, so the worker is also asked without them.
+    unfilled = overwritten_locals(kernel)
+    best, cost = _worker_by_worker(kernel, opt_level)
     kernel = in_blocks(kernel, ALONE).kernel if opt_level >= 2 else kernel
     for plan, steps in () if obstacle else _ways_across_workers(kernel, may_sink):
         steps *= math.prod(map(extent, plan.kernel.grid[:-1]))
@@ -84,8 +84,7 @@ def _cheapest(kernel: Kernel, obstacle: str | None, opt_level: int, may_sink: bo
     if best.workers is None:
         reason = obstacle or "neighbours use scattered elements, or there are too few"
         best.notes.insert(0, f"workers are not vectorised: {reason}")
-    # Blocks hide that a loop covers a local tensor, so the worker is also asked without them.
-    return replace(best, unfilled=overwritten_locals(best.kernel) | overwritten_locals(scalar))
+    return replace(best, unfilled=overwritten_locals(best.kernel) | unfilled)
 
 
 def _worker_by_worker(kernel: Kernel, opt_level: int) -> tuple[Plan, float]:

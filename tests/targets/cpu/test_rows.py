@@ -1,4 +1,4 @@
-"""Workers that walk a row more than once: what they keep, fill and fetch ahead."""
+"""Workers that walk a row more than once: what they fill and fetch ahead."""
 
 import numpy as np
 import pytest
@@ -14,29 +14,16 @@ def code(handle):
 
 
 @ovl.operator
-def twice_exponential(x, shifts_between=False):
+def twice_exponential(x):
     row, y = ovl.position_in(x.shape[0]), ovl.output_like(x)
     shift, total = ovl.variable(0, x.dtype), ovl.variable(0, x.dtype)
     for k in ovl.arange(x.shape[1]):
         shift <<= ovl.maximum(shift, x[row, k])
     for k in ovl.arange(x.shape[1]):
         total += ovl.exp(x[row, k] - shift)
-    if shifts_between:
-        shift += 1
     for k in ovl.arange(x.shape[1]):
         y[row, k] = ovl.exp(x[row, k] - shift) / total
     return y
-
-
-@pytest.mark.parametrize("shifts_between", [False, True])
-def test_a_later_loop_reuses_a_costly_result_that_has_not_changed(shifts_between):
-    x = floats(3, 77)
-    handle = twice_exponential(unknown(x), shifts_between=shifts_between)
-    _, *versions = code(handle).split("OVL_KERNEL")  # for short sums, and for long ones
-    assert [version.count("ovl::exp(") for version in versions] == [1 + shifts_between] * 2
-    assert "ovl::fill" not in code(handle)
-    expected = np.exp(x - shifts_between) / np.exp(x).sum(1, keepdims=True)
-    np.testing.assert_allclose(ovl.evaluate(handle), expected, 1e-5)
 
 
 def test_a_row_is_fetched_during_the_one_before_unless_it_is_short():
