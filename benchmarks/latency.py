@@ -42,7 +42,7 @@ def builds() -> None:
         start = time.perf_counter()
         python("-m", "ovl_tf", "build")
         print(f"  python -m ovl_tf build: {time.perf_counter() - start:.1f} s")
-        for state, target in (("new", "1 s"), ("cached", "no process")):
+        for state in ("new", "cached"):
             *seconds, processes = map(float, python("-c", _FIRST_USE).split())
             lstm, lstm_grad = statistics.median(seconds[:5]), statistics.median(seconds[5:])
             print(
