@@ -97,12 +97,17 @@ class Trace:
         self._scopes: dict[Value | Buffer, Scope] = {}
         self._variables: dict[Value, Buffer] = {}  # that values were loaded from
         self._cursor: Cursor | None = None
+        self.magnitudes: dict[Operand, float] = {}  # of Python's ints
+        self.handled: list[tuple[type[BaseException], ...]] = []  # by the `try`s around here
+        self.refused_number: OperatorError | None = None  # which a library may have caught
 
         # A loop or a test that Python could run is traced if that works. If not, its site is
         # blamed, and the next attempt has it among the static ones.
         self._static = static
         self.guessed: set[Site] = set()
         self.blamed: set[Site] = set()
+        self.short: set[Site] = set()  # of loops that are worth unrolling for exact ints
+        self.most_unrolled = 0  # the iterations of those
         self.depends: dict[Value | Buffer, frozenset[Site]] = {}
 
         # With hints, the sizes behind the symbols are known. Python gets true answers, and the
@@ -116,6 +121,9 @@ class Trace:
         if self._cursor is None:
             self.count_statement()
             self.stores += isinstance(statement, Store)
+        if isinstance(statement, Check) and self._cursor is None:
+            is_division = statement.fault is Fault.ZERO_DIVISION
+            self.may_raise([ZeroDivisionError if is_division else ValueError], statement.condition)
         scope, items = self._cursor or (self.scope, self.scope.items)
         items.append(statement)
         match statement:
@@ -128,6 +136,16 @@ class Trace:
                 self.define(buffer, scope, self.sites_behind([fill, buffer]))
             case Store(buffer, (), value) if self.depends:
                 self.depends[buffer] = self.sites_behind([value, buffer])
+
+    def may_raise(self, errors: Iterable[type[Exception]], *causes: Operand) -> None:
+        """Python could raise these here, but a kernel cannot go on in a handler."""
+        for error in errors:
+            if any(issubclass(error, handled) for handled in self.handled):
+                self.blame(causes)
+                self.refuse(
+                    f"a kernel cannot catch {error.__name__}, so the handler around this line "
+                    "would never run. Test the value with `if` first."
+                )
 
     def count_statement(self) -> None:
         while self.on_next_statement:

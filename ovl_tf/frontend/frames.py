@@ -91,7 +91,7 @@ def why_untranslated() -> str:
     code = next(stack()).f_code
     if has_no_source(code):
         return f"the source of `{code.co_name}` cannot be found, or has changed since it was loaded"
-    return "a library's function, a comprehension's filter or a `match` statement"
+    return "a library's function, a comprehension's filter or a `match` on a structure"
 
 
 def second_name_of(thing: object) -> str | None:

@@ -7,6 +7,7 @@ a branch, and joined afterwards.
 
 from __future__ import annotations
 
+import array
 import contextlib
 import operator
 from collections import deque
@@ -19,7 +20,7 @@ import numpy as np
 Contents: TypeAlias = dict[Any, Any]
 Snapshot: TypeAlias = "dict[Holder, Contents]"
 
-CONTAINERS = list, deque, dict, set, bytearray, np.ndarray
+CONTAINERS = list, deque, dict, set, bytearray, array.array, np.ndarray
 
 
 class Holder:
@@ -98,7 +99,9 @@ class _Mapping(Holder):
         return dict(self.thing)
 
     def write(self, contents: Contents) -> None:
-        # Never emptied on the way, since it may be a module's globals.
+        # A module's globals are never emptied on the way, and their order does not matter.
+        if not self.holds_names and list(self.thing) != list(contents):
+            self.thing.clear()
         for key in self.thing.keys() - contents.keys():
             del self.thing[key]
         for key, value in contents.items():
@@ -149,6 +152,8 @@ class Opaque(Holder):
             thing.update(summary)
         elif isinstance(thing, bytearray):
             thing[:] = summary
+        elif isinstance(thing, array.array):
+            thing[:] = array.array(thing.typecode, summary)
         elif isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
             thing[...] = np.frombuffer(summary, thing.dtype).reshape(thing.shape)
 

@@ -13,6 +13,7 @@ from ovl_tf._recent import Recent
 from ovl_tf.errors import (
     NOWHERE,
     Location,
+    OperatorError,
     OperatorSyntaxError,
     OperatorTypeError,
     OperatorValueError,
@@ -31,6 +32,8 @@ from ovl_tf.ir.nodes import Buffer, Kernel, Program, Role, nesting_depth, walk
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.verify import verify
 from ovl_tf.transforms.simplify.dead_code import prune
+
+_MAX_UNROLLED_FOR_INTS = 1024  # iterations, after which even a float would overflow on doubling
 
 # A trace swaps the code of the user's functions while it runs.
 _one_at_a_time = threading.RLock()
@@ -74,18 +77,24 @@ def trace_program(subject: Subject, shapes: Sequence[StaticShape], hints: Shapes
     """
     static: set[Site] = set()
     errors: list[Exception] = []
+    wants_exact_ints = True
     while True:
         trace = Trace(sys._getframe(), hints, static)
+        trace.most_unrolled = _MAX_UNROLLED_FOR_INTS if wants_exact_ints else 0
         with _one_at_a_time:
             try:
                 return _attempt(subject, trace, shapes)
             except Exception as error:
-                errors.append(error)
+                is_raw = not isinstance(error, OperatorError)
+                errors.append(trace.refused_number if is_raw and trace.refused_number else error)
                 suspects = trace.suspects()
-                if isinstance(error, TooLargeError) or not suspects:
+                if isinstance(error, TooLargeError) and static and wants_exact_ints:
+                    static, errors, wants_exact_ints = set(), [], False
+                elif isinstance(error, TooLargeError) or not suspects:
                     break
+                else:
+                    static |= suspects
                 trace.state.undo(None)
-                static |= suspects
             finally:
                 trace.state.undo(lambda value: isinstance(value, Arithmetic))
     # That a loop is too long to unroll says less than why it had to be.

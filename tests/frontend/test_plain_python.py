@@ -6,9 +6,12 @@ Each case is a function of a vector `x` and a worker's index `i`, which Python c
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import itertools
+import json
 import math
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -100,6 +103,57 @@ def branch_on_a_constant(x, i):
     if mode == "square":
         return x[i] ** 2
     return x["never traced"]
+
+
+class Phase(enum.IntEnum):
+    LOW = 0
+    HIGH = 1
+
+
+@case
+def identity_of_flags_and_members(x, i):
+    is_first, phase, total = True, Phase.LOW, 0
+    for k in range(i):
+        total += 100 if is_first is True else 10 * (phase is not Phase.LOW)
+        is_first, phase = False, Phase.HIGH if x[k] > 0 else Phase.LOW
+    return total + ((len(x) > 20) is False)
+
+
+@case
+def match_on_values(x, i):
+    match i % 4:
+        case 0 | 1 if x[i] > 0:
+            value = 1
+        case 2:
+            return 50
+        case _:
+            value = 3
+    match x[i] > 1:
+        case True:
+            value += 10
+        case False:
+            value += 20
+    return value
+
+
+@case
+def tuples_are_ordered(x, i):
+    _, place = max((x[k], -k) for k in (0, i, i // 2))
+    return place + 100 * ((x[i], i) < (2.5, 7)) + 1000 * ((i, 1) in [(0, 1), (3, 1)])
+
+
+@case
+def first_match(x, i):
+    return next((k for k in range(i, len(x)) if x[k] < 0), -1)
+
+
+@case
+def own_truth(x, i):
+    class Reading:
+        def __bool__(self):
+            return bool(x[i] > 0)
+
+    return (1 if Reading() else 2) + 10 * (not Reading())
 
 
 # Loops.
@@ -276,6 +330,11 @@ def min_and_max_keep_the_first_against_nan(x, i):
 @case
 def integer_operators(x, i):
     return (i - 7) // 2 + (i - 7) % 5 + (i << 2 >> 1) + (i ^ 5 | 8 & i) + sum(divmod(i, 3)) + i**2
+
+
+@case
+def rounding_to_tens(x, i):
+    return round(5 * i - 20, -1) + round(x[i], 1)
 
 
 @case
@@ -510,6 +569,65 @@ def test_a_size_is_unrolled_where_python_needs_the_index():
         weighted(unknown(np.array([1.0, 2, 3])))
 
 
+def taylor(x, i):
+    total, factorial = 0, 1
+    for k in range(len(x)):
+        total, factorial = total + 10 ** x[k] / factorial, factorial * (k + 1)
+    return total
+
+
+def fibonacci(x, i):
+    a, b = 0, 1
+    for _ in range(len(x)):
+        a, b = b, a + b
+    return a * x[i]
+
+
+def halving(x, i):
+    return sum(x[k] / 2**k + x[k] * 3**-k + x[k] / (1 << k) for k in range(len(x)))
+
+
+@pytest.mark.parametrize("function", [taylor, fibonacci, halving])
+def test_pythons_ints_never_wrap(function):
+    x = np.linspace(1, 2, 100)
+    found = ovl.evaluate(each_worker(function)(x), "python")
+    np.testing.assert_allclose(found[0], function(Vector(x), 0), 1e-14)
+    with pytest.raises(ValueError, match=r"outgrows 64 bits|negative power"):
+        ovl.evaluate(each_worker(function)(unknown(x)), "python")
+
+
+def test_an_int_that_a_worker_chose_is_not_narrowed():
+    def chosen(x, i):
+        small, large = ovl.cast(x[i], ovl.int8), ovl.cast(x[i], ovl.int32)
+        return small * (1000 if i else 1) + min(2**40 if i else 2**33, large)
+
+    assert ovl.evaluate(each_worker(chosen)(np.array([2.0, 3])), "python").tolist() == [4, 3003]
+
+
+def test_a_handler_runs_where_python_can_raise():
+    def harmonic(x, i):
+        total = 0
+        for k in range(len(x)):
+            with contextlib.suppress(ZeroDivisionError):
+                total += 1 / k
+        return total
+
+    assert ovl.evaluate(each_worker(harmonic)(X[:3]), "python").tolist() == [1.5] * 3
+
+
+def test_libraries_get_sizes_as_numbers():
+    def described(x, i):
+        order = np.random.default_rng(0).permutation(len(x))
+        return (
+            len(json.dumps(list(x.shape)))
+            + pow(len(x), 2, 5)
+            + sum(order)
+            + statistics.mean(x.shape)
+        )
+
+    assert ovl.evaluate(each_worker(described)(X), "python")[0] == 4 + 1 + 55 + 11
+
+
 def test_local_tensors_can_be_swapped():
     def smoothed(x, i):
         old, new = ovl.zeros(len(x), x.dtype), ovl.zeros(len(x), x.dtype)
@@ -517,7 +635,7 @@ def test_local_tensors_can_be_swapped():
             for k in range(len(x)):
                 new[k] = old[(k + 1) % len(x)] / 2 + x[k]
             old, new = new, old
-        return old[0]
+        return old[0] + (old is new) + (old is not old)
 
     rows = itertools.accumulate(X[1:], lambda old, _: np.roll(old, -1) / 2 + X, initial=0 * X)
     assert ovl.evaluate(each_worker(smoothed)(X)).tolist() == [row[0] for row in rows]

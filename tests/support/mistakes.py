@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 import random
 import re
 from collections import defaultdict
@@ -403,3 +404,39 @@ def quotient_stored_in_an_integer(x, pos, y):
 @raises(TypeError, "float32 is used where int32.*cast")
 def wrong_destination(x, pos, y):
     ovl.zeros(1, ovl.int32)[0] = x[pos]  # here
+
+
+@raises(SyntaxError, "cannot catch ValueError")
+def handler_for_a_workers_error(x, pos, y):
+    try:
+        y[pos] = math.sqrt(x[pos])  # here
+    except ValueError:
+        y[pos] = 0
+
+
+@raises(SyntaxError, "tests the type of a traced value")
+def match_on_a_type(x, pos, y):
+    match x[pos] > 1, 0:  # here
+        case True, _:
+            y[pos] = 1
+
+
+@raises(SyntaxError, r"`items\[0\]` cannot be read here")
+def unjoined_item_in_a_test(x, pos, y):
+    items = [None]
+    if x[pos] > 1:
+        items[0] = 1
+    y[pos] = items.count(None)  # here
+
+
+@raises(SyntaxError, "`recent` is changed")
+def reordering_under_a_condition(x, pos, y):
+    recent = {"a": 1, "b": 2}
+    if x[pos] > 1:  # here
+        recent["a"] = recent.pop("a")
+    y[pos] = next(iter(recent.values()))
+
+
+@raises(TypeError, "cannot index a list")
+def array_indexed_by_a_worker(x, pos, y):
+    y[pos] = X[pos[0]]  # here

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NoReturn
 
 from ovl_tf.errors import OperatorSyntaxError, OperatorTypeError
@@ -150,7 +151,15 @@ class Branch(OpenBlock):
         return chosen
 
 
+def _own_truth(value: Any) -> Any:
+    """What the `__bool__` of a user's class gives, which Python would insist is a bool."""
+    method = getattr(type(value), "__bool__", None)
+    is_users = type(method) is FunctionType and not frames.is_library(method.__code__.co_filename)
+    return method(value) if is_users else value  # type: ignore[misc]
+
+
 def branch(test: Any) -> Branch | Decided:
+    test = _own_truth(test)
     if type(test) is Size and not test.has_value:
         # If the arms cannot be joined, sizes that are compared for equality are assumed equal.
         site = None if test.assumption() is None else current().guess()
@@ -175,12 +184,14 @@ def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> An
 
 def as_test(value: Any) -> Any:
     """A bool, where only the truth of `value` matters."""
+    value = _own_truth(value)
     if type(value) is Size:
         return value if value.__class__ is bool else value != 0
     return Scalar(TracedTerm(truth(value), bool_)) if is_traced(value) else bool(value)
 
 
 def negate(value: Any) -> Any:
+    value = _own_truth(value)
     if type(value) is Size:
         return ~as_test(value)
     return logical_not(value) if is_traced(value) else not value

@@ -101,7 +101,7 @@ class TracedLoop(OpenBlock):
             try:
                 if samples[0] is MISSING:
                     raise UnjoinableError("no value before the first iteration")
-                layouts[place] = layout_of(samples, self._is_firm, scope)
+                layouts[place] = layout_of(samples, self._is_firm, scope, is_loop=True)
             except UnjoinableError as error:
                 layouts[place] = unset(place, error, self)
         return layouts

@@ -19,6 +19,7 @@ from ovl_tf.frontend.context import Cursor, OpenBlock, Site, Trace, current
 from ovl_tf.frontend.frames import here
 from ovl_tf.frontend.python_state import Contents, Holder, Snapshot, are_identical, holder_for
 from ovl_tf.frontend.values.functions import where
+from ovl_tf.frontend.values.magnitudes import carried, magnitude
 from ovl_tf.frontend.values.scalars import Arithmetic, Scalar, Variable
 from ovl_tf.frontend.values.sizes import Size
 from ovl_tf.frontend.values.tensors import Position, Tensor
@@ -55,6 +56,9 @@ class Unset(Arithmetic):
 
     def _as_term(self) -> Term:
         return as_term(self.read())
+
+    def _compare(self, primitive: Any, other: object) -> Any:
+        return (self.read() == other) if primitive is p.EQUAL else (self.read() != other)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.read(), name)
@@ -111,6 +115,7 @@ class _Number:
     dtype: DType
     kind: Kind
     is_variable: bool
+    magnitude: float | None  # if it is one of Python's ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,7 +165,9 @@ def is_visible(trace: Trace, value: Any, scope: Scope | None = None) -> bool:
     return all(is_visible(trace, part, scope) for part in parts)
 
 
-def layout_of(values: Sequence[Any], is_firm: bool = False, scope: Scope | None = None) -> Layout:
+def layout_of(
+    values: Sequence[Any], is_firm: bool = False, scope: Scope | None = None, is_loop: bool = False
+) -> Layout:
     """What can hold any of the values. One that is the same in all stays if `scope` can see it.
 
     With `is_firm`, an integer that could take any dtype becomes an int64, so that it cannot wrap.
@@ -175,7 +182,7 @@ def layout_of(values: Sequence[Any], is_firm: bool = False, scope: Scope | None 
     if Unset in kinds:
         raise UnjoinableError(next(value for value in values if type(value) is Unset))
     if all(map(is_number, values)):
-        return _number(values, is_firm)
+        return _number(values, is_firm, is_loop)
     kind: type
     keys: tuple[Any, ...]
     if Maybe in kinds:
@@ -192,10 +199,12 @@ def layout_of(values: Sequence[Any], is_firm: bool = False, scope: Scope | None 
     columns = zip(
         *(_parts(value, _Group(kind, keys, ()), is_dry=True) for value in values), strict=True
     )
-    return _Group(kind, keys, tuple(layout_of(column, is_firm, scope) for column in columns))
+    return _Group(
+        kind, keys, tuple(layout_of(column, is_firm, scope, is_loop) for column in columns)
+    )
 
 
-def _number(values: Sequence[Any], is_firm: bool) -> _Number:
+def _number(values: Sequence[Any], is_firm: bool, is_loop: bool) -> _Number:
     def type_of(value: Any) -> Term:
         if type(value) in (Variable, Tensor):
             return TracedTerm(Const(0, int64), value.dtype, getattr(value, "_kind", Kind.TYPED))
@@ -212,7 +221,13 @@ def _number(values: Sequence[Any], is_firm: bool) -> _Number:
         if any(type(value) is int and not low <= value <= high for value in values):
             dtype, kind = int64, Kind.INDEX
     kind = Kind.INDEX if is_firm and dtype is int64 and kind is Kind.WEAK else kind
-    return _Number(dtype, kind, any(type(value) is Variable for value in values))
+    is_variable, size = any(type(value) is Variable for value in values), None
+    if dtype is int64 and kind is not Kind.TYPED and not is_variable:
+        terms = map(type_of, values)
+        sizes = [magnitude(t.operand) if isinstance(t, TracedTerm) else abs(t) for t in terms]
+        if len(known := [size for size in sizes if size is not None]) == len(sizes):
+            size = carried(known) if is_loop else max(known)
+    return _Number(dtype, kind, is_variable, size)
 
 
 def _tensors(values: Sequence[Any], scope: Scope | None) -> tuple[_Fixed, ...]:
@@ -324,6 +339,8 @@ class Slot:
         if isinstance(layout, _Number):
             variable = next(variables)
             self._trace.emit(Load(result := Value(variable.dtype, variable.name), variable, ()))
+            if layout.magnitude is not None:
+                self._trace.magnitudes[result] = layout.magnitude
             if layout.is_variable:
                 return Variable(result, layout.dtype, layout.kind)
             return Scalar(TracedTerm(result, layout.dtype, layout.kind))
@@ -389,14 +406,14 @@ def unset(place: Place, error: UnjoinableError, block: OpenBlock) -> Unset:
 
 def can_join(trace: Trace, holder: Holder, versions: Sequence[Contents], block: OpenBlock) -> bool:
     """Refuses an object that has changed in more than the values under its keys."""
-    keys = versions[0].keys()
-    if holder.holds_names or (not holder.is_opaque and all(v.keys() == keys for v in versions)):
+    keys = list(versions[0])
+    if holder.holds_names or (not holder.is_opaque and all(list(v) == keys for v in versions)):
         return True
     message = (
         f"{holder} is changed inside the block at {block.location}, but Python runs that block "
         "just once, for all workers and iterations. A block may replace the numbers in a list, a "
-        "dictionary or an object from outside, but not add or remove any. Make it inside the "
-        "block, or keep the numbers in `ovl.zeros(shape, dtype)`."
+        "dictionary or an object from outside, but not add, remove or move any. Make it inside "
+        "the block, or keep the numbers in `ovl.zeros(shape, dtype)`."
     )
     if holder.born < block.time:
         trace.refuse(message, block.location, block.site)

@@ -6,7 +6,8 @@ inside a traced block ends that path, and its state is joined with the others' a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
 
@@ -164,6 +165,16 @@ class Frame:
         return True
 
 
+@contextlib.contextmanager
+def handling(frame: Frame, errors: Callable[[], Any]) -> Iterator[None]:
+    """Around the body of a `try`."""
+    frame.trace.handled.append(errors())
+    try:
+        yield
+    finally:
+        frame.trace.handled.pop()
+
+
 class Managed:
     """Around a context manager, whose exit would be missed by the workers that jump out of it."""
 
@@ -178,14 +189,15 @@ class Managed:
             )
         self._time, self._outer = self._trace.state.tick(), self._trace.oldest_left
         self._trace.oldest_left, self._location = self._time, here()
+        is_suppress = kind is contextlib.suppress
+        self._trace.handled.append(self._manager._exceptions if is_suppress else ())
         return kind.__enter__(self._manager)
 
     def __exit__(self, *exception: Any) -> Any:
         trace = self._trace
-        was_left, trace.oldest_left = (
-            trace.oldest_left < self._time,
-            min(self._outer, trace.oldest_left),
-        )
+        trace.handled.pop()
+        was_left = trace.oldest_left < self._time
+        trace.oldest_left = min(self._outer, trace.oldest_left)
         before = trace.stores, trace.state.changes
         result = type(self._manager).__exit__(self._manager, *exception)
         if was_left and exception[0] is None and before != (trace.stores, trace.state.changes):

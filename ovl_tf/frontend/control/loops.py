@@ -15,6 +15,7 @@ from ovl_tf.frontend.control.carrying import TracedLoop
 from ovl_tf.frontend.control.jumps import Frame, Names, Region
 from ovl_tf.frontend.frames import here, is_generator, location_of, stack
 from ovl_tf.frontend.python_state import Holder
+from ovl_tf.frontend.values.magnitudes import UNKNOWN_SIZE, magnitude
 from ovl_tf.frontend.values.scalars import Arithmetic, Scalar
 from ovl_tf.frontend.values.sizes import Size
 from ovl_tf.frontend.values.tensors import Tensor
@@ -29,6 +30,10 @@ _MAX_UNROLLED_EXITS = 8  # more iterations than this, each of which workers may 
 
 class Range(Sequence[Any]):
     """`range` of sizes or traced values. Only a `for` statement makes a loop of it."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return range
 
     def __init__(self, start: Any, stop: Any, step: Any, is_reversed: bool = False) -> None:
         self.bounds, self._is_reversed = (start, stop, step), is_reversed
@@ -65,6 +70,11 @@ class Range(Sequence[Any]):
         site = None if is_empty else current().guess()
         return iter(self) if site is None else self.traced(carried, site)
 
+    def _is_short(self) -> bool:
+        hints = current().hints or ()
+        bounds = (int(x.value(hints)) if type(x) is Size else x for x in self.bounds)
+        return len(range(*bounds)) <= current().most_unrolled
+
     def traced(self, carried: Sequence[Holder], site: Site) -> Iterator[Scalar]:
         start, stop, step = (adapt(as_term(x), int64, widen=True) for x in self.bounds)
         message = "the step of a range must not be zero"
@@ -77,7 +87,12 @@ class Range(Sequence[Any]):
         if all(isinstance(bound, Const) for bound in (start, stop, step)) and not is_simple:
             count = Const(len(range(start.value, stop.value, step.value)), int64)  # type: ignore[union-attr]
         index: Operand
-        for index in TracedLoop(count, carried, site, type(self) is _Arange).iterations():
+        trace, is_explicit = current(), type(self) is _Arange
+        if site is not None and self._is_short():
+            trace.short.add(site)
+        for index in TracedLoop(count, carried, site, is_explicit).iterations():
+            if not is_explicit:
+                trace.magnitudes[index] = magnitude(count) or UNKNOWN_SIZE
             if self._is_reversed:
                 index = compute(p.SUBTRACT, compute(p.SUBTRACT, count, _ONE), index)
             index = index if step == _ONE else compute(p.MULTIPLY, index, step)
@@ -222,7 +237,7 @@ class For(_Statement):
             # The blocks that the iterator has open end when it is asked for more.
             if not frame.is_running and not any(b.time > self.exit.time for b in trace.blocks):
                 break
-        if iterator is iterable and self._some_have_left():
+        if iterator is iterable and any(b.since > self.exit.time for b in trace.blocks):
             message = f"this iterator was left at {here()} by some workers, and not by others."
             trace.state.spoilt[id(iterator)] = iterator, message
 
@@ -256,6 +271,8 @@ class While(_Statement):
             if self._some_have_left() and not self._is_traced:
                 self._site = trace.guess()
                 self._is_traced = self._site is not None
+        if self._site is not None and trace.most_unrolled:
+            trace.short.add(self._site)
         self._loop = TracedLoop(ENDLESS, self._carried, self._site, False)
         for _ in self._loop.iterations():
             yield from self._iteration(None)

@@ -39,7 +39,7 @@ from ovl_tf.frontend.values.tensors import Tensor
 from ovl_tf.ir.nodes import Value
 
 _COUNTING = frozenset(("accumulate", "enumerate", "islice", "zip", "zip_longest"))
-_CHANGING_MODULES = frozenset(("queue", "random", "secrets", "time", "uuid"))
+_CHANGING_MODULES = frozenset("_contextvars _queue queue random secrets time uuid".split())
 _GOTOS = "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT"
 _ENDS = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
 

@@ -92,7 +92,10 @@ class Expressions(ast.NodeTransformer):
         if name == "super" and not node.args and self.instance:  # it may end up in a lambda
             node.args = [ast.Name(part, ast.Load()) for part in ("__class__", self.instance)]
             located(node, node)
+        is_search = name == "next" and node.args and isinstance(node.args[0], ast.GeneratorExp)
         self.generic_visit(node)
+        if is_search and not node.keywords:
+            return located(self.runtime("first", node.func, *node.args), node)
         node.func = located(self.runtime("callee", node.func), node.func)
         return self.message(node) if name == "print" else node
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, MutableMapping, MutableSequence, MutableSe
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ovl_tf.frontend.context import Trace, active
+from ovl_tf.frontend.context import Trace, active, current
 from ovl_tf.frontend.control import sourceless
 from ovl_tf.frontend.control.joins import Maybe, Unset
 from ovl_tf.frontend.control.jumps import Names, cells_of
@@ -20,8 +20,10 @@ from ovl_tf.frontend.frames import has_no_source, is_library_class
 from ovl_tf.frontend.python_state import CONTAINERS
 from ovl_tf.frontend.translation import prelude
 from ovl_tf.frontend.translation.adoption import adopt
+from ovl_tf.frontend.translation.comparisons import holds_traced
 from ovl_tf.frontend.translation.overrides import OVERRIDES
 from ovl_tf.frontend.values.scalars import Arithmetic, Scalar, Variable
+from ovl_tf.frontend.values.shapes import Shape
 from ovl_tf.frontend.values.sizes import Size
 from ovl_tf.frontend.values.tensors import Position, Tensor
 from ovl_tf.ir import primitives as p
@@ -30,6 +32,9 @@ from ovl_tf.ir.types import DType
 
 _INERT = {bool, int, float, str, tuple, range, type(None), ModuleType, DType}
 _INERT |= {Scalar, Variable, Size, Tensor, Position}
+_METHODS = MethodType, BuiltinMethodType
+# These libraries look at a number's real type.
+_NEEDING_NUMBERS = frozenset("decimal fractions json numpy random scipy statistics".split())
 
 
 def _references(value: Any, name: str = "") -> int:
@@ -96,12 +101,43 @@ def callee(function: Any) -> Any:
         return OVERRIDES[id(function)]
     if type(function) is functools.partial and id(function.func) in OVERRIDES:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
-    if function is setattr or function is delattr:
+    if function is setattr or function is delattr or function is object.__setattr__:
         return lambda thing, *more: function(changed(thing, "an object"), *more)
     is_plain_class = isinstance(function, type) and type(function).__call__ is type.__call__
     if is_plain_class and function.__new__ is object.__new__ and not is_library_class(function):
         return functools.partial(_construct, trace, function)
-    return function
+    owner = type(function.__self__) if type(function) in _METHODS else function
+    module = str(getattr(owner, "__module__", "")).partition(".")[0]
+    return functools.partial(_with_numbers, function) if module in _NEEDING_NUMBERS else function
+
+
+def _with_numbers(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return function(*_pinned(arguments), **{key: _pinned(x) for key, x in keywords.items()})
+
+
+def _pinned(value: Any) -> Any:
+    """With Python's own numbers in place of the sizes that have a value."""
+    if type(value) is Size:
+        return value.pin() if value.has_value else value
+    if type(value) in (tuple, list, Shape) and any(
+        type(x) in (Size, tuple, list, Shape) for x in value
+    ):
+        return (tuple if type(value) is tuple else list)(map(_pinned, value))
+    return value
+
+
+def matched(subject: Any, tests_types: bool) -> Any:
+    """What a `match` looks at, whose patterns for classes and for True would miss traced values."""
+    if tests_types and holds_traced(subject := _pinned(subject)):
+        current().refuse("this `match` tests the type of a traced value. Use `if` and `==`.")
+    return subject
+
+
+def first(function: Any, items: Any, *default: Any) -> Any:
+    """`next` of a generator expression that nothing else holds."""
+    return (adopt(prelude.first) if function is next and active.get() else function)(
+        items, *default
+    )
 
 
 def _construct(trace: Trace, cls: type, /, *arguments: Any, **keywords: Any) -> Any:

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import sys
-from builtins import AssertionError
+from builtins import AssertionError, BaseException
 from typing import Any
 
 from ovl_tf.frontend.control.branches import as_test, branch, choose, connect, negate
-from ovl_tf.frontend.control.jumps import Frame, Managed
+from ovl_tf.frontend.control.jumps import Frame, Managed, handling
 from ovl_tf.frontend.control.loops import For, While, check_consumer, each, iterations_of, when
+from ovl_tf.frontend.translation.comparisons import compare
 from ovl_tf.frontend.translation.interception import (
     assign,
     bound,
     callee,
     changed,
     copied,
+    first,
+    matched,
     message,
     seen,
     shift,
 )
-from ovl_tf.frontend.translation.overrides import compare
 
 __all__ = [
     "AssertionError",
+    "BaseException",
     "For",
     "Frame",
     "Managed",
@@ -39,7 +42,10 @@ __all__ = [
     "connect",
     "copied",
     "each",
+    "first",
+    "handling",
     "iterations_of",
+    "matched",
     "message",
     "negate",
     "own_globals",

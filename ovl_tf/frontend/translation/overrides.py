@@ -1,4 +1,4 @@
-"""Python's built-ins, `math`, and the tests `==` and `in`, for traced values.
+"""Python's built-ins, and `math`'s and NumPy's functions, for traced values.
 
 Each is Python's own function unless it is given something traced.
 """
@@ -10,16 +10,17 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Set
-from types import GeneratorType
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from ovl_tf.frontend.control.branches import as_test, check, choose, connect, is_traced, negate
-from ovl_tf.frontend.control.loops import Range, make_range
+from ovl_tf.frontend.context import current
+from ovl_tf.frontend.control.branches import as_test, check, choose, is_traced
+from ovl_tf.frontend.control.loops import make_range
 from ovl_tf.frontend.translation import prelude
 from ovl_tf.frontend.translation.adoption import adopt
+from ovl_tf.frontend.translation.comparisons import any_of, is_lazy, ordered
 from ovl_tf.frontend.values import functions as f
 from ovl_tf.frontend.values.scalars import Arithmetic, Scalar
 from ovl_tf.frontend.values.sizes import Size, rounded
@@ -29,6 +30,10 @@ from ovl_tf.ir.types import ALL_DTYPES, bfloat16, bool_, int64
 
 # By the identity of Python's function, since what is called need not be hashable.
 OVERRIDES: dict[int, Callable[..., Any]] = {}
+_RAISING = {
+    getattr(math, name)
+    for name in "acos asin cosh exp expm1 fmod log log10 log1p log2 pow sinh sqrt".split()
+}
 
 
 def _is_ours(value: Any) -> bool:
@@ -39,19 +44,18 @@ def _is_unknown(value: Any) -> bool:
     return _is_ours(value) and not (type(value) is Size and value.is_known)
 
 
-def _is_lazy(value: Any) -> bool:
-    """Whether iterating over it may be a loop of the kernel."""
-    return isinstance(value, (GeneratorType, Range, Tensor))
-
-
 def _holds_ours(value: Any) -> bool:
     is_sequence = issubclass(type(value), (list, tuple))
-    return any(map(_is_ours, value)) if is_sequence else _is_ours(value) or _is_lazy(value)
+    return any(map(_holds_ours, value)) if is_sequence else _is_ours(value) or is_lazy(value)
 
 
 def _override(function: Any, ours: Callable[..., Any], needs: Callable[[Any], bool]) -> None:
     def call(*arguments: Any, **keywords: Any) -> Any:
         is_needed = any(map(needs, arguments)) or "key" in keywords
+        if is_needed and function in _RAISING:
+            terms = (as_term(x) for x in arguments if _is_ours(x))
+            causes = (term.operand for term in terms if isinstance(term, TracedTerm))
+            current().may_raise([ValueError, OverflowError], *causes)
         return (adopt(ours) if is_needed else function)(*arguments, **keywords)
 
     OVERRIDES[id(function)] = call
@@ -81,6 +85,10 @@ def _round(value: Any, digits: Any = None) -> Any:
         return _whole(round, f.round, value)
     if not is_traced(value):
         return round(value, digits)
+    if not is_fractional(as_term(value)):
+        unit = 10 ** max(-operator.index(digits), 0)
+        units, rest = divmod(_whole(round, f.round, value), unit)
+        return (units + (2 * rest + units % 2 > unit)) * unit
     scale = 10.0**digits
     return f.round(value * scale) / scale
 
@@ -96,7 +104,7 @@ def pick(is_greatest: bool, first: Any, second: Any) -> Any:
     if is_size and first.__class__ is second.__class__ is int:
         return extremum(first, second)
     if not (is_traced(first) or is_traced(second)):
-        beats = second > first if is_greatest else second < first
+        beats = ordered(operator.gt if is_greatest else operator.lt, second, first)
         return choose(beats, lambda: second, lambda: first)
     if _is_ours(second) and is_fractional(as_term(second)):
         second = f.where(f.isnan(second), -math.inf if is_greatest else math.inf, second)
@@ -122,66 +130,8 @@ def _locals() -> dict[str, Any]:
     return {name: item for name, item in sys._getframe(1).f_locals.items() if name.isidentifier()}
 
 
-def equal(left: Any, right: Any) -> Any:
-    if type(left) is type(right) in (tuple, list) and any(map(is_traced, (*left, *right))):
-        return len(left) == len(right) and _any_of(False, map(equal, left, right))
-    return left == right
-
-
-def not_equal(left: Any, right: Any) -> Any:
-    return (
-        negate(equal(left, right)) if type(left) is type(right) in (tuple, list) else left != right
-    )
-
-
-def is_in(item: Any, items: Any) -> Any:
-    if isinstance(items, (range, Range)):
-        start, stop, step = (
-            (items.start, items.stop, items.step) if type(items) is range else items.bounds
-        )
-        if not is_traced(step) and any(map(is_traced, (item, start, stop))):
-            is_inside = (
-                (start <= item) & (item < stop) if step > 0 else (stop < item) & (item <= start)
-            )
-            return is_inside & ((item - start) % step == 0)
-    elif isinstance(items, (tuple, list, dict, Set)) and any(map(is_traced, (item, *items))):
-        return _any_of(True, (equal(item, other) for other in items))
-    elif _is_lazy(items):
-        return adopt(prelude.contains)(items, item)
-    return item in items
-
-
-def _any_of(wanted: bool, tests: Iterable[Any]) -> Any:
-    """`any` or, if False is wanted, `all`."""
-    return functools.reduce(
-        operator.or_ if wanted else operator.and_, map(as_test, tests), not wanted
-    )
-
-
 def _quantify(wanted: bool, lazily: Callable[[Any], Any], tests: Iterable[Any]) -> Any:
-    return adopt(lazily)(tests) if _is_lazy(tests) else _any_of(wanted, tests)
-
-
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Eq": equal,
-    "NotEq": not_equal,
-    "Lt": operator.lt,
-    "LtE": operator.le,
-    "Gt": operator.gt,
-    "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
-    "In": is_in,
-    "NotIn": lambda item, items: negate(is_in(item, items)),
-}
-
-
-def compare(left: Any, comparison: str, right: Any, *more: Any) -> Any:
-    """A chain of comparisons. `more` has each further one, and a function for its operand."""
-    result = _COMPARISONS[comparison](left, right)
-    if not more:
-        return result
-    return connect(True, result, lambda: compare(right, more[0], more[1](), *more[2:]))
+    return adopt(lazily)(tests) if is_lazy(tests) else any_of(wanted, tests)
 
 
 def _define_overrides() -> None:
@@ -219,17 +169,21 @@ def _define_overrides() -> None:
 
     for extreme, beats in ((max, operator.gt), (min, operator.lt)):
         better = functools.partial(pick, extreme is max)
-        _override(extreme, functools.partial(prelude.extreme, better, beats), _holds_ours)
+        _override(
+            extreme,
+            functools.partial(prelude.extreme, better, functools.partial(ordered, beats)),
+            _holds_ours,
+        )
     _override(any, functools.partial(_quantify, True, prelude.any_), _holds_ours)
     _override(all, functools.partial(_quantify, False, prelude.all_), _holds_ours)
     _override(functools.reduce, prelude.reduce, _holds_ours)
     _override(map, prelude.map_, _holds_ours)
     _override(filter, prelude.filter_, _holds_ours)
-    _override(sum, prelude.sum_, _is_lazy)
+    _override(sum, prelude.sum_, is_lazy)
     _override(math.fsum, prelude.sum_, _holds_ours)
-    _override(math.prod, prelude.product, _is_lazy)
-    _override(enumerate, prelude.enumerate_, _is_lazy)
-    _override(itertools.chain, prelude.chain, _is_lazy)
+    _override(math.prod, prelude.product, is_lazy)
+    _override(enumerate, prelude.enumerate_, is_lazy)
+    _override(itertools.chain, prelude.chain, is_lazy)
     _override(len, lambda x: x.shape[0] if isinstance(x, Tensor) and x.rank else len(x), _is_ours)
     _override(isinstance, _is_instance, _is_ours)
     _override(type, lambda x: type(_stand_in(x)), _is_ours)

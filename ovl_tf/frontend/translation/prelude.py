@@ -72,6 +72,14 @@ def all_(items: Iterable[Any]) -> Any:
     return True
 
 
+def first(items: Iterable[Any], default: Any = _MISSING) -> Any:
+    for item in items:
+        return item
+    if default is _MISSING:
+        raise StopIteration("next() of an empty generator")
+    return default
+
+
 def contains(items: Iterable[Any], wanted: Any) -> Any:
     return any(item == wanted for item in items)
 

@@ -1,4 +1,4 @@
-"""Rewrites a function so that its control flow, calls and stores go through `runtime`.
+"""Rewrites a function so that its control flow, calls and stores go through `intrinsics`.
 
 Each of those looks at its values. Python's own get Python's behaviour, and traced ones open blocks.
 The statements stay in their function and on their lines, so tracebacks and debuggers still work.
@@ -109,6 +109,20 @@ for ITEM in LOOP:
     if LOOP.test(TEST):
         BODY
 """
+
+
+def _test_for(pattern: ast.pattern, subject: ast.Name) -> ast.expr | None:
+    """None unless the pattern only compares the subject with constants."""
+    match pattern:
+        case ast.MatchValue(value):
+            return ast.Compare(copy.copy(subject), [ast.Eq()], [value])
+        case ast.MatchSingleton(constant):
+            return ast.Compare(copy.copy(subject), [ast.Is()], [ast.Constant(constant)])
+        case ast.MatchOr(patterns):
+            tests = [test for each in patterns if (test := _test_for(each, subject))]
+            return ast.BoolOp(ast.Or(), tests) if len(tests) == len(patterns) else None
+    is_anything = isinstance(pattern, ast.MatchAs) and not (pattern.name or pattern.pattern)
+    return ast.Constant(True) if is_anything else None
 
 
 class _Statements(Expressions):
@@ -309,6 +323,11 @@ class _Statements(Expressions):
         self._handlers += bool(node.handlers)
         node.body = self._block(node.body)
         self._handlers -= bool(node.handlers)
+        if node.handlers:
+            anything = ast.Attribute(ast.Constant(RUNTIME), "BaseException", ast.Load())
+            kinds = [copy.deepcopy(handler.type) or anything for handler in node.handlers]
+            template = "with RT.handling(FRAME, lambda: KINDS):\n BODY"
+            node.body = _code(template, node, KINDS=ast.Tuple(kinds, ast.Load()), BODY=node.body)
         for handler in node.handlers:
             handler.body = _code("FRAME.suspend()", handler) + self._block(handler.body)
         node.orelse = self._block(node.orelse, may_be_left=True)
@@ -324,7 +343,18 @@ class _Statements(Expressions):
     visit_TryStar = visit_Try
 
     def visit_Match(self, node: ast.Match) -> Any:
-        node.subject = self.visit(node.subject)
+        subject = ast.Name(next(self._temporaries), ast.Load())
+        tests = [_test_for(case.pattern, subject) for case in node.cases]
+        if all(tests):  # so it is a ladder of `if`s, which traced values can take
+            ladder: list[ast.stmt] = []
+            for case, test in reversed(list(zip(node.cases, tests, strict=True))):
+                whole: Any = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test  # type: ignore[list-item]
+                ladder = [located(ast.If(whole, case.body, ladder), case.pattern)]
+            start = _code("NAME = VALUE", node, NAME=subject.id, VALUE=self.visit(node.subject))
+            return start + self._block(ladder)
+        kinds = {type(n) for case in node.cases for n in ast.walk(case.pattern)}
+        tests_types = ast.Constant(not kinds.isdisjoint((ast.MatchClass, ast.MatchSingleton)))
+        node.subject = self.runtime("matched", self.visit(node.subject), tests_types)
         for case in node.cases:
             case.guard, case.body = case.guard and self.visit(case.guard), self._block(case.body)
         return located(node, node)

@@ -9,6 +9,7 @@ from typing import Any
 from ovl_tf.errors import OperatorSyntaxError, OperatorTypeError
 from ovl_tf.frontend.context import active, current
 from ovl_tf.frontend.frames import here, second_name_of, why_untranslated
+from ovl_tf.frontend.values import magnitudes
 from ovl_tf.frontend.values.typing_rules import (
     MODULAR,
     Kind,
@@ -18,6 +19,7 @@ from ovl_tf.frontend.values.typing_rules import (
     as_term,
     common_type,
     compute,
+    convert,
     has_negative,
     is_fractional,
     whole_form,
@@ -27,9 +29,16 @@ from ovl_tf.ir.nodes import Allocate, Buffer, Check, Const, Fault, Load, Operand
 from ovl_tf.ir.primitives import Primitive
 from ovl_tf.ir.types import DType, bool_, float64, int64, uint64
 
+_GROWING = (
+    *(primitives.ADD, primitives.SUBTRACT, primitives.MULTIPLY),
+    *(primitives.POWER, primitives.LEFT_SHIFT),
+)
+
 
 def operate(primitive: Primitive, *values: Any) -> Scalar:
     """Traces a primitive whose operands share one dtype."""
+    if len(values) > primitive.arity:
+        raise OperatorTypeError("`pow` of traced values takes no modulus. Use `%`.", here())
     terms = [as_term(value) for value in values]
     dtype, kind = common_type(primitive, terms)
     if not primitive.allows(dtype):
@@ -44,12 +53,36 @@ def operate(primitive: Primitive, *values: Any) -> Scalar:
         _check_integer_domain(primitive, adapt(terms[-1], _own_dtype(terms[-1])))
     elif dtype.is_integer:
         _check_integer_domain(primitive, arguments[-1])
+    elif primitive in (*primitives.DIVISIONS, primitives.DIVIDE) and isinstance(
+        arguments[1], Value
+    ):
+        current().may_raise([ZeroDivisionError], arguments[1])
     result = compute(primitive, *arguments)
+    if dtype is int64 and kind is not Kind.TYPED and primitive in _GROWING:
+        _keep_exact(result, primitive, arguments)
     if primitive.gives_bool:
         return Scalar(TracedTerm(result, bool_))
     has_whole = kind is Kind.WEAK and primitive.allows(int64) and primitive is not primitives.DIVIDE
     whole = whole_form(terms, functools.partial(operate, primitive)) if has_whole else None
     return Scalar(TracedTerm(result, dtype, kind, whole))
+
+
+def _keep_exact(result: Value, primitive: Primitive, arguments: list[Operand]) -> None:
+    trace, size = current(), magnitudes.magnitude(result)
+    is_power = primitive is primitives.POWER and isinstance(arguments[1], Value)
+    if size is None or (size < magnitudes.LIMIT and not is_power):
+        return
+    sites = trace.sites_behind(arguments)
+    if sites and sites <= trace.short:
+        trace.blame(arguments)
+    a, b = (convert(argument, float64) for argument in arguments)
+    if primitive is primitives.LEFT_SHIFT:
+        primitive, b = primitives.MULTIPLY, compute(primitives.POWER, Const(2, float64), b)
+    size_in_floats = compute(primitives.ABSOLUTE, compute(primitive, a, b))
+    fits = compute(primitives.LESS, size_in_floats, Const(magnitudes.LIMIT, float64))
+    message = "an int outgrows 64 bits. Start it as a float, or `ovl.cast` it to let it wrap"
+    with trace.at(trace.cursor()):
+        trace.emit(Check(fits, Fault.VALUE, message, here()))
 
 
 def _own_dtype(term: Term) -> DType:
@@ -151,12 +184,13 @@ class Arithmetic:
 
     def _refuse_number(self, *_: object) -> Any:
         self._blame()
-        raise OperatorTypeError(
+        error = current().refused_number = OperatorTypeError(
             "a traced value has no value until the kernel runs, so it cannot index a list, be a "
             "key, or go to a library. Keep tables in tensors, and compute with Python's operators, "
             "`math` and ovl's functions.",
             here(),
         )
+        raise error
 
     __index__: Callable[..., int] = _refuse_number
     __int__: Callable[..., int] = _refuse_number

@@ -174,6 +174,8 @@ class Size(Arithmetic):
         return trace.observe(self.value) if trace.hints is not None else _refuse("test")
 
     def _operate(self, primitive: Primitive, *values: Any) -> Any:
+        if len(values) == 3:  # `pow` with a modulus
+            return pow(*map(_pinned, values))
         if any(isinstance(value, Arithmetic) and type(value) is not Size for value in values):
             return operate(primitive, *values)
         if not all(isinstance(value, _NUMBERS) for value in values):  # as in `[0] * n`

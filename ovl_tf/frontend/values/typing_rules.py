@@ -13,6 +13,7 @@ import numpy as np
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.frontend.context import current
 from ovl_tf.frontend.frames import here
+from ovl_tf.frontend.values import magnitudes
 from ovl_tf.ir import dims, primitives
 from ovl_tf.ir.dims import Poly
 from ovl_tf.ir.nodes import Compute, Const, Operand, Value
@@ -83,6 +84,7 @@ def as_term(value: Any) -> Term:
 def compute(primitive: Primitive, *arguments: Operand, dtype: DType | None = None) -> Value:
     result = Value(dtype or primitive.result_dtype([argument.dtype for argument in arguments]))
     current().emit(Compute(result, primitive, arguments))
+    magnitudes.note(result, primitive, arguments)
     return result
 
 
@@ -144,6 +146,9 @@ def common_type(primitive: Primitive, terms: Sequence[Term]) -> tuple[DType, Kin
     if kinds & {Kind.INDEX, Kind.SIZE}:
         return int64, Kind.INDEX
     dtype = _shared_dtype(primitive, firm)
+    weak = (term.operand for term in traced if term.kind is Kind.WEAK)
+    if any((magnitudes.magnitude(x) or 0) > integer_range(dtype)[1] for x in weak):
+        return (dtype, Kind.TYPED) if dtype.size == 8 else (int64, Kind.INDEX)
     # Wrapping an operand first changes no sum or product, but it would change a comparison.
     if primitive not in MODULAR and dtype is not uint64:
         may_not_fit = primitive.gives_bool or dtype.size < 4 or not dtype.is_signed
