@@ -49,8 +49,8 @@ def explain(outs: Any, opt_level: int = 3) -> Explanation:
     """
     check_opt_level(opt_level)
     graph, applications = to_graph(outputs_of(outs), Arguments())
-    graph, notes = fuse(graph, opt_level, any(each.is_differentiable for each in applications))
-    steps = zip(graph.steps, notes, strict=True)
+    fused = fuse(graph, opt_level, any(each.is_differentiable for each in applications))
+    steps = zip(fused.graph.steps, fused.notes, strict=True)
     kernels = tuple(_report(step.program, about, opt_level) for step, about in steps)
     explanation = Explanation("\n".join(map(str, kernels)))
     explanation.kernels = kernels

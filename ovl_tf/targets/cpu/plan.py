@@ -35,6 +35,8 @@ class Plan:
     interior: tuple[Interior, Region] | None = None  # if so, `workers` is for the edges alone
     unfilled: set[Buffer] = field(default_factory=set)  # local tensors whose fill is never read
     order: Order | None = None  # if workers may store to the same element
+    is_tiled: bool = False  # each worker of `kernel` runs a tile of the original ones
+    is_jammed: bool = False  # each worker of `kernel` runs several rows, which share their loads
 
 
 def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> Plan:
@@ -48,12 +50,12 @@ def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> P
     if not obstacle and (tiled := tile(kernel)):
         loops = {s: region_of(s.body, s.index, trip_count(s), {})[0] for s in tiled.loops}
         notes = ["vectorised across workers, in tiles"]
-        return Plan(tiled.kernel, None, loops, notes, unfilled=tiled.copies)
+        return Plan(tiled.kernel, None, loops, notes, unfilled=tiled.copies, is_tiled=True)
     jammed = unroll_and_jam(kernel)
     plan = _cheapest(jammed, obstacle, opt_level)
     if jammed is not kernel:
         plan.notes.append(f"{ROWS} rows of workers share their loads")
-    return plan
+    return replace(plan, is_jammed=jammed is not kernel)
 
 
 def _in_order(kernel: Kernel, opt_level: int, order: Order) -> Plan:

@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 
 from ovl_tf.ir.graph import Argument, Composite, Graph, Literal, Result, Rule, Source, Step
 from ovl_tf.ir.nodes import Program
-from ovl_tf.transforms.fusion.inverse import Apart
-from ovl_tf.transforms.fusion.merge import TOO_LARGE, Piece, merge
+from ovl_tf.transforms.fusion.inverse import Apart, Reason
+from ovl_tf.transforms.fusion.merge import Piece, merge
 
 _MAX_MEMBERS = 64
 
@@ -18,13 +18,14 @@ _MAX_MEMBERS = 64
 class Fused(NamedTuple):
     graph: Graph
     notes: Sequence[Sequence[str]]  # for each step: what it is made of, and what stayed out
+    refusals: Sequence[Sequence[Reason]] = ()  # for each step, if fusion was tried
 
 
 @dataclass(eq=False)
 class _Group:
     members: tuple[int, ...]  # step numbers
     piece: Piece
-    refusals: dict[_Group, str]  # by producer
+    refusals: dict[_Group, Apart]  # by producer
 
 
 def fuse(graph: Graph, opt_level: int, exposed: bool = False) -> Fused:
@@ -55,7 +56,9 @@ def fuse(graph: Graph, opt_level: int, exposed: bool = False) -> Fused:
         )
         new.update((item, Result(len(steps) - 1, k)) for k, item in enumerate(outputs))
     results = tuple(None if s is None else new.get(s, s) for s in graph.outputs)
-    return Fused(Graph(tuple(steps), results), [_notes(graph, group) for group in groups])
+    notes = [_notes(graph, group) for group in groups]
+    refusals = [[each.reason for each in group.refusals.values()] for group in groups]
+    return Fused(Graph(tuple(steps), results), notes, refusals)
 
 
 def _rule(graph: Graph, group: _Group, inputs: Sequence[Source]) -> Rule | None:
@@ -160,12 +163,13 @@ class _Planner:
         for producer in sorted(untried, key=self._once_refused.__contains__):
             try:
                 if self._has_detour(producer, {consumer}):
-                    raise Apart("another op has to run between them")
+                    raise Apart(Reason.DETOUR)
                 return self._merge([producer, consumer])
-            except Apart as reason:
-                consumer.refusals[producer] = str(reason)
+            except Apart as refusal:
+                # The plan is cached, and a traceback would keep its callers' tensors alive.
+                consumer.refusals[producer] = Apart(refusal.reason, *refusal.details)
                 self._once_refused.add(producer)
-        raise Apart("no producer is left")
+        raise Apart(Reason.NO_PRODUCER)
 
     def _next_members(self, consumer: _Group, count: int) -> list[_Group]:
         """Up to `count` producers and producers' producers, and then the consumer."""
@@ -184,11 +188,11 @@ class _Planner:
         """Replaces the groups, which are in order, by one. Raises Apart."""
         members = tuple(sorted(member for group in groups for member in group.members))
         if len(members) > _MAX_MEMBERS:
-            raise Apart(TOO_LARGE)
+            raise Apart(Reason.TOO_LARGE)
         inside = set(groups)
         read = (label for group in groups for label in group.piece.inputs if label in self._exposed)
         if any(self._makers[label] in inside for label in read):
-            raise Apart("a gradient may be taken with respect to the first one's result")
+            raise Apart(Reason.EXPOSED)
         needed = {
             label
             for group in groups

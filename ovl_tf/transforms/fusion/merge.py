@@ -31,7 +31,7 @@ from ovl_tf.ir.nodes import (
 from ovl_tf.ir.verify import verify
 from ovl_tf.transforms.bounds_checks import check_bounds
 from ovl_tf.transforms.fusion.inline import Inliner, Sequencer
-from ovl_tf.transforms.fusion.inverse import Apart, Writers, worker_of, writers_of
+from ovl_tf.transforms.fusion.inverse import Apart, Reason, Writers, worker_of, writers_of
 from ovl_tf.transforms.rewriter import Rewriter
 from ovl_tf.transforms.simplify.canonical import with_signature_of
 from ovl_tf.transforms.simplify.dead_code import remove_dead_code
@@ -39,8 +39,6 @@ from ovl_tf.transforms.simplify.dead_code import remove_dead_code
 _MAX_STATEMENTS = 600
 _MAX_INPUTS = 48
 _MEMORY_COST = 24  # of writing an element and reading it back, in instructions
-
-TOO_LARGE = "the result would be too large"
 
 _Reads = Mapping[Buffer, Sequence[Access]]
 
@@ -56,14 +54,14 @@ class Piece(NamedTuple):
 def merge(pieces: Sequence[Piece], needed: Collection[Hashable], name: str) -> Piece:
     """The pieces are in order, and `needed` are the labels that others use. Raises Apart."""
     if any(len(piece.program.kernels) != 1 for piece in pieces):
-        raise Apart("one of them has several kernels")
+        raise Apart(Reason.SEVERAL_KERNELS)
     _check_size(piece.program for piece in pieces)
     union = _Union(pieces)
     kept = tuple(label for piece in pieces for label in piece.outputs if label in needed)
     outputs = tuple(union.buffers[label] for label in kept)
     kernel = _joined(union, set(outputs))
     if nesting_depth(kernel.body) > MAX_DEPTH // 2 or len(union.labels) > _MAX_INPUTS:
-        raise Apart(TOO_LARGE)
+        raise Apart(Reason.TOO_LARGE)
     program = replace(union.alone(replace(kernel, name=name)), name=name, outputs=outputs)
     program = remove_dead_code(check_bounds(program))  # an unused load may still have to fail
     _check_size([program])
@@ -72,7 +70,7 @@ def merge(pieces: Sequence[Piece], needed: Collection[Hashable], name: str) -> P
 
 def _check_size(programs: Iterable[Program]) -> None:
     if sum(1 for program in programs for _ in walk(program.kernels[0].body)) > _MAX_STATEMENTS:
-        raise Apart(TOO_LARGE)
+        raise Apart(Reason.TOO_LARGE)
 
 
 def _joined(union: _Union, kept: set[Buffer]) -> Kernel:
@@ -85,7 +83,7 @@ def _joined(union: _Union, kept: set[Buffer]) -> Kernel:
         writers = {b: writers_of(made[b], producer) if made[b] else [] for b in outputs if reads[b]}
         if not _is_aligned(producer, consumer, writers, reads):
             if len(producers) > 1:
-                raise Apart("their workers differ")
+                raise Apart(Reason.WORKERS_DIFFER)
             _check_movable(union.alone(producer), kept.intersection(outputs))
             _check_worth(producer, writers, reads)
             return Inliner(producer, writers, kept).kernel(consumer)
@@ -112,9 +110,9 @@ def _at_position(index: Sequence[Dim], producer: Kernel, consumer: Kernel) -> tu
 
 def _check_movable(producer: Program, needed: Collection[Buffer]) -> None:
     if needed:
-        raise Apart("the first one's result is needed elsewhere too, and their workers differ")
+        raise Apart(Reason.NEEDED_ELSEWHERE)
     if any(isinstance(s, Check) for s in walk(check_bounds(producer).kernels[0].body)):
-        raise Apart("the first one has run-time checks, which must cover all of its elements")
+        raise Apart(Reason.CHECKED)
 
 
 def _check_worth(producer: Kernel, writers: Writers, reads: _Reads) -> None:
@@ -132,7 +130,7 @@ def _check_worth(producer: Kernel, writers: Writers, reads: _Reads) -> None:
     # Each run also saves the load that it replaces, and the producer's store.
     work = dims.typical(work_per_worker(producer.body)) - 4 - 4 * len(writers)
     if (repeats - 1) * work > _MEMORY_COST * len(writers):
-        raise Apart(f"each element of the first would be computed about {repeats:.0f} times")
+        raise Apart(Reason.RECOMPUTED, repeats)
 
 
 class _Union:
