@@ -2,30 +2,42 @@
 //
 // malloc takes such blocks fresh from the system every time, and the system clears each page first:
 // for a kernel that runs at memory's speed, that is over a third of the call.
+//
+// OVL_TF_POOL_MB limits the idle memory that is kept. At 0 nothing comes from here.
 #ifndef HOSTS_TENSORFLOW_LARGE_BLOCKS_H_
 #define HOSTS_TENSORFLOW_LARGE_BLOCKS_H_
 
 #include <sys/mman.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <mutex>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "absl/status/status.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "tensorflow/core/framework/allocator.h"
 
 namespace ovl::tf {
 
 class LargeBlocks final : public ::tensorflow::Allocator {
  public:
-  static constexpr int64_t kFewestBytes = 4 << 20;
-
   // Never destroyed, since tensors may outlive everything else.
   static LargeBlocks* Get() {
     static LargeBlocks* const instance = new LargeBlocks;
     return instance;
   }
+
+  // What is wrong with OVL_TF_POOL_MB, if anything.
+  const absl::Status& status() const { return status_; }
+
+  // A block over the limit could never be kept, so it is left to TensorFlow.
+  bool Serves(size_t bytes) const { return bytes >= kFewestBytes && bytes <= most_idle_bytes_; }
 
   std::string Name() override { return "ovl_large_blocks"; }
 
@@ -52,7 +64,7 @@ class LargeBlocks final : public ::tensorflow::Allocator {
     lock.unlock();
     if (entry.empty()) return false;
     // The system may take an idle block's pages back whenever it is short of memory.
-    if (entry.mapped() > kMostIdleBytes || madvise(data, entry.mapped(), MADV_FREE) != 0) {
+    if (entry.mapped() > most_idle_bytes_ || madvise(data, entry.mapped(), MADV_FREE) != 0) {
       munmap(data, entry.mapped());
       return true;
     }
@@ -60,7 +72,7 @@ class LargeBlocks final : public ::tensorflow::Allocator {
     idle_.push_back({data, entry.mapped()});
     idle_bytes_ += entry.mapped();
     lock.unlock();
-    KeepAtMost(kMostIdleBytes);
+    KeepAtMost(most_idle_bytes_);
     return true;
   }
 
@@ -70,7 +82,23 @@ class LargeBlocks final : public ::tensorflow::Allocator {
     size_t bytes;
   };
 
-  static constexpr size_t kHugePage = 2 << 20, kMostIdleBytes = 512 << 20;
+  static constexpr size_t kHugePage = 2 << 20, kFewestBytes = 4 << 20;
+  static constexpr uint32_t kDefaultMib = 512;
+
+  LargeBlocks() {
+    const char* const variable = std::getenv("OVL_TF_POOL_MB");
+    const absl::string_view setting = absl::StripAsciiWhitespace(variable ? variable : "");
+    uint32_t mib = kDefaultMib;
+    if (setting.empty() || absl::SimpleAtoi(setting, &mib)) {
+      most_idle_bytes_ = size_t{mib} << 20;
+      return;
+    }
+    // Escaped, since Python cannot show a message that is not UTF-8.
+    status_ = absl::InvalidArgumentError(
+        absl::StrCat("OVL_TF_POOL_MB is '", absl::CHexEscape(setting),
+                     "'. Set it to a whole number of MiB up to ", UINT32_MAX,
+                     ", or to 0 to turn the pool off, and start the process again."));
+  }
 
   static void* Map(size_t bytes) {
     void* const mapped = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
@@ -104,6 +132,8 @@ class LargeBlocks final : public ::tensorflow::Allocator {
     }
   }
 
+  absl::Status status_;
+  size_t most_idle_bytes_ = 0;
   std::mutex mutex_;
   std::unordered_map<void*, size_t> in_use_;
   std::vector<Block> idle_;  // oldest first

@@ -69,7 +69,7 @@ class Call {
 
   // Not where TensorFlow is counting each allocation, as its profiler does.
   bool IsLarge(int64_t bytes) const {
-    return bytes >= LargeBlocks::kFewestBytes && !is_on_gpu_ && !context_->track_allocations();
+    return LargeBlocks::Get()->Serves(bytes) && !is_on_gpu_ && !context_->track_allocations();
   }
 
   bool Refuse(int32_t site, int64_t bytes) {
@@ -160,6 +160,7 @@ class OpKernel : public ::tensorflow::OpKernel {
   // The op's definition has the unit's dtypes, and the attribute `messages`.
   OpKernel(::tensorflow::OpKernelConstruction* context, const OvlOp* op)
       : ::tensorflow::OpKernel(context), op_(op) {
+    OP_REQUIRES_OK(context, LargeBlocks::Get()->status());
     OP_REQUIRES_OK(context, context->GetAttr(kMessagesAttribute, &messages_));
     for (int input = 0; input < op->input_count; ++input) total_rank_ += op->inputs[input].rank;
   }

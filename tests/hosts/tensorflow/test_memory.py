@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_array_equal
+from support.processes import run_python
 from support.programs import floats
 
 import ovl_tf as ovl
@@ -55,3 +56,25 @@ def test_a_large_block_is_used_again_once_nothing_holds_it():
     assert view(third).ctypes.data == address
     assert_array_equal(third, np.arange(x.shape[0]) < x.shape[0] // 2)
     assert_array_equal(second, x + 2)
+
+
+def with_pool(setting, call):
+    """The limit is read once, so each setting needs a process."""
+    return run_python(f"from support import pool; pool.{call}", OVL_TF_POOL_MB=setting)
+
+
+@pytest.mark.parametrize(
+    ("setting", "from_the_pool", "kept"),
+    [("", 3, 3), (" 20 ", 3, 2), ("0", 0, 0)],
+    ids=["default", "limited", "off"],
+)
+def test_the_pool_keeps_no_more_than_its_limit(setting, from_the_pool, kept):
+    assert with_pool(setting, "use_blocks(3, mib=8)").split() == [str(from_the_pool), str(kept)]
+
+
+@pytest.mark.parametrize("setting", ["1G\udcff", "-1"], ids=["text", "negative"])
+def test_a_bad_limit_is_an_error_that_names_the_variable(setting):
+    eagerly, in_a_graph = with_pool(setting, "show_errors()").splitlines()
+    for message in (eagerly, in_a_graph):
+        assert f"OVL_TF_POOL_MB is '{setting[:2]}" in message
+        assert "whole number of MiB" in message

@@ -46,6 +46,17 @@ def test_a_process_with_no_ovl_tf_and_no_compiler_runs_a_moved_export(saved, fol
     assert run_python(code, cwd=tmp_path).endswith("done\n")
 
 
+def test_an_export_reads_the_limit_of_its_pool(folder):
+    code = f"""
+import pytest, sys, tensorflow as tf
+from support.exporting.scenario import assert_is_lstm, import_wrapper
+with pytest.raises(tf.errors.InvalidArgumentError, match="OVL_TF_POOL_MB is 'lots'"):
+    assert_is_lstm(import_wrapper({str(folder)!r}).lstm)
+assert "ovl_tf" not in sys.modules
+"""
+    run_python(code, OVL_TF_POOL_MB="lots")
+
+
 def test_loaded_after_the_same_ops_ran(saved, folder):
     wrapper = import_wrapper(folder)
     assert_is_lstm(wrapper.lstm)
