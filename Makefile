@@ -9,7 +9,8 @@ INSTALLED := $(VENV)/.installed
 # The lower end of the range in pyproject.toml.
 OLDEST_TENSORFLOW := $(shell sed -n 's/.*"tensorflow>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: fuzz setup train test test-bazel test-gpu test-matrix test-oldest lint bench bench-gpu
+.PHONY: fuzz setup train test test-bazel test-gpu test-matrix test-oldest test-sanitizers
+.PHONY: lint bench bench-gpu
 
 setup: $(INSTALLED)
 
@@ -26,6 +27,9 @@ test-oldest:
 
 test-matrix: $(INSTALLED)
 	$(BIN)/python tests/matrix.py $(ARGS)
+
+test-sanitizers: $(INSTALLED)
+	$(BIN)/python tests/matrix.py sanitizers --short --workers $(WORKERS) $(ARGS)
 
 # For Debian's Bazel: apt install bazel-bootstrap bazel-rules-java
 test-bazel: $(INSTALLED)

@@ -20,6 +20,25 @@ PATHS = (
     *("frontend", "dispatch", "transforms", "lowering", "targets/cpu"),
     *("stdops", "stdops/compiled_alone.py"),
 )
+# Few enough for CI. Each reaches memory in a way of its own, with a last vector that is part full.
+SHORT = (
+    *(
+        f"frontend/test_programs.py::test_result[cpp-{name}]"
+        for name in (
+            "transpose_and_reverse",
+            "gather",
+            "guarded_elif",
+            "histogram",
+            "softmax",
+            "early_exits",
+            "insertion_sort",
+        )
+    ),
+    "targets/cpu/test_schedules.py::test_transposes_are_tiled[shape0-False]",
+    "targets/cpu/test_schedules.py::test_the_middle_of_a_row_skips_the_tests_for_its_edges",
+    "targets/cpu/test_schedules.py::test_a_row_that_is_read_again_and_again_is_packed",
+    "transforms/autodiff/test_derived.py::test_compiled[gated_scan]",
+)
 STAND_IN = """
 import pytest
 
@@ -95,7 +114,7 @@ def passes(settings, options):
         }
         # Capturing the file descriptors would lose the report of a process that aborts.
         flags = ["-q", "-rfEs", "--capture=sys", f"--numprocesses={options.workers}"]
-        paths = options.tests or [TESTS / path for path in PATHS]
+        paths = options.tests or [TESTS / path for path in (SHORT if options.short else PATHS)]
         command = [sys.executable, "-m", "pytest", *flags, *paths]
         return subprocess.run(command, env=variables, check=False).returncode == 0
 
@@ -104,6 +123,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CONFIGURATIONS))
     parser.add_argument("--tests", nargs="+", metavar="PATH", help="run only these")
+    parser.add_argument("--short", action="store_true", help="run only the few that CI does")
     parser.add_argument("--tensorflow", action="store_true", help="skip no test for needing it")
     parser.add_argument("--workers", default="auto", help="the number of pytest processes")
     options = parser.parse_args()
