@@ -190,8 +190,10 @@ def test_profile(target):
 
 def test_explain():
     text = ovl.explain(scaled(np.ones(100, np.float32)))
-    for part in ("vectorised across workers", "input x: float32[", "ovl::store(y_"):
-        assert part in text
+    (kernel,) = text.kernels
+    assert "- vectorised across workers" in text
+    for title, section in (("IR", kernel.ir), ("C++", kernel.cpp), ("CUDA", kernel.cuda)):
+        assert "scaled" in section and f"--- {title} ---\n{section}" in text
 
 
 @pytest.mark.parametrize("name", ["float", "naïve", 'a"b', "", "1; abort()", "变量"])

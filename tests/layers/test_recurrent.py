@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support import plans
 from support.recurrent_checks import MASK, assert_same_layers, op_types
 
 import ovl_tf as ovl
@@ -95,9 +96,7 @@ def test_cell_whose_long_loop_becomes_two_kernels(rng):
 
     length, x = 1 << 16, rng.integers(9, size=(5, 3, 1))
     states = [tf.TensorSpec([None, 1], tf.float32)] * 3
-    assert (
-        ovl.explain(pooled(*states, np.ones(length, "f4"))).kernels[0].cpp.count("OVL_KERNEL") > 1
-    )
+    assert len(plans.cpu_plans(pooled(*states, np.ones(length, "f4")))) > 1
     params = {"weights": (length, keras.initializers.Constant(1 / length))}
     layer = Recurrent(pooled, 1, params=params, kernel_initializer="ones", return_sequences=True)
     np.testing.assert_array_equal(layer(x.astype("f4")), x.cumsum(axis=1))

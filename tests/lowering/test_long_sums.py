@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import programs
+from support import plans, programs
 from support.differentiable import gradient_graph, graph_of
 from support.long_sum_programs import IN_A_WORKER, SCATTERED, summed
 from support.symbolic import known_and_unknown, unknown
@@ -18,8 +18,10 @@ def assert_accurate(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
-def cpp(handle):
-    return ovl.explain(handle).kernels[0].cpp
+def sums_as_written(handle):
+    """In every launch: with nothing in float64, and no tally."""
+    versions = plans.cpu_versions(handle)
+    return not any(ovl.float64 in plans.dtypes(each) or each.scattered for each in versions)
 
 
 @WAYS
@@ -158,8 +160,8 @@ def test_compensated_summation_is_not_undone():
     "way", ["one_loop", "nested", "break", "local_element", "rows", "own_element"]
 )
 def test_a_sum_that_is_known_to_be_short_stays_as_written(way):
-    source = cpp(summed(way, 4000, 19)[0])
-    assert "double" not in source and "Tally" not in source
+    assert sums_as_written(summed(way, 4000, 19)[0])
+    assert not sums_as_written(summed(way, 200_000, 19)[0])
 
 
 def test_sums_that_start_again_or_spread_over_elements_are_short():
@@ -176,7 +178,7 @@ def test_sums_that_start_again_or_spread_over_elements_are_short():
             y[i] = copies[i // 2]
         return y
 
-    assert "double" not in cpp(windows(unknown(programs.floats(9))))
+    assert sums_as_written(windows(unknown(programs.floats(9))))
 
 
 def test_a_launch_with_short_sums_gives_the_bits_of_float32():

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import programs
+from support import plans, programs
 from support.differentiable import (
     assert_gradient_is_right,
     doubles,
@@ -15,6 +15,7 @@ import ovl_tf as ovl
 from ovl_tf import stdops
 from ovl_tf.ir.nodes import Compute, Store, walk
 from ovl_tf.transforms.fusion import fuse, merge
+from ovl_tf.transforms.fusion.inverse import Reason
 
 
 def composed_lstm(concat, c):
@@ -27,10 +28,10 @@ def statements(program, kind):
     return [s for s in walk(program.kernels[0].body) if isinstance(s, kind)]
 
 
-def assert_fuses_into(outs, count, reason="", target="python"):
-    explanation = ovl.explain(outs)
-    assert len(explanation.kernels) == count, [k.notes for k in explanation.kernels]
-    assert reason in explanation
+def assert_fuses_into(outs, count, reason=None, target="python"):
+    fused = plans.fused(outs)
+    assert len(fused.graph.steps) == count, fused.notes
+    assert reason is None or reason in plans.refusals(outs)
     np.testing.assert_equal(ovl.evaluate(outs, target), ovl.evaluate(outs, target, opt_level=2))
 
 
@@ -81,21 +82,27 @@ def test_composed_lstm_is_one_kernel_each_way(wrap):
     assert not any(store.accumulate for store in statements(backward.program, Store))
     assert sum(s.primitive.cost > 10 for s in statements(backward.program, Compute)) == 5
     assert_gradient_is_right(outs)
-    assert len(ovl.explain(outs, opt_level=2).kernels) == 11
+    assert len(plans.fused(outs, opt_level=2).graph.steps) == 11
 
 
 @known_and_unknown
 def test_reading_at_another_position(wrap):
     a = floats(13)
     outs = add_reversed(wrap(a), stdops.exp(wrap(a)))
-    assert_fuses_into(outs, 1, "fused from exp, add_reversed", "cpp")
+    assert_fuses_into(outs, 1, target="cpp")
     np.testing.assert_allclose(ovl.evaluate(outs), a + np.exp(a[::-1]), 1e-6, 1e-6)
 
 
 def test_cumsum_of_a_cumsum():
     outs = cumsum(cumsum(np.arange(5)))
-    assert_fuses_into(outs, 2, "not fused with cumsum: `y` is written in a loop")
+    assert_fuses_into(outs, 2, Reason.WRITTEN_IRREGULARLY)
     assert ovl.evaluate(outs).tolist() == [0, 1, 4, 10, 20]
+
+
+def test_explain_says_what_was_fused_and_what_was_not():
+    a = floats(13)
+    assert "fused from exp, add_reversed" in ovl.explain(add_reversed(a, stdops.exp(a)))
+    assert "not fused with cumsum: `y` is written in a loop" in ovl.explain(cumsum(cumsum(a)))
 
 
 def test_around_a_reduction():
@@ -131,19 +138,19 @@ def test_narrowing_survives():
 
 def test_costly_producer_is_not_repeated():
     outs = stdops.tanh(stdops.exp(floats(40))) * floats(50, 40)
-    assert_fuses_into(outs, 2, "would be computed about")
+    assert_fuses_into(outs, 2, Reason.RECOMPUTED)
 
 
 def test_result_needed_elsewhere_is_stored_once():
     y = stdops.exp(floats(5))
     assert_fuses_into([y, y + 1, y * y], 1)
-    assert_fuses_into([y, add_reversed(y, y)], 2, "needed elsewhere")
-    assert_fuses_into(y + cumsum(y), 3, "has to run between")
+    assert_fuses_into([y, add_reversed(y, y)], 2, Reason.NEEDED_ELSEWHERE)
+    assert_fuses_into(y + cumsum(y), 3, Reason.DETOUR)
 
 
 def test_sums_over_workers_stay_apart():
     sums = programs.column_sums_by_scatter(np.ones((3, 4), np.int64))
-    assert_fuses_into(sums + 1, 2, "sum over workers")
+    assert_fuses_into(sums + 1, 2, Reason.SUMMED)
 
 
 @pytest.mark.parametrize("target", ["python", "cpp"])
@@ -152,7 +159,7 @@ def test_errors_survive(target):
     with pytest.raises(IndexError, match=r"test_fusion.py:\d+: index 9"):
         ovl.evaluate(take(-stdops.exp(x), bad), target)
     unread = take(take(x, bad), first)
-    assert "run-time checks" in ovl.explain(unread)
+    assert Reason.CHECKED in plans.refusals(unread)
     with pytest.raises(IndexError, match="index 9"):
         ovl.evaluate(unread, target)
     with pytest.raises(ValueError, match=r"4 != 2|2 != 4"):
@@ -178,7 +185,7 @@ def test_long_chains_fuse_in_pieces():
     handle = stdops.neg(np.zeros(3))
     for _ in range(150):
         handle = stdops.cos(handle)
-    assert_fuses_into(handle, 3, "too large")
+    assert_fuses_into(handle, 3, Reason.TOO_LARGE)
 
 
 def test_fusing_a_chain_copies_each_statement_a_few_times(monkeypatch):

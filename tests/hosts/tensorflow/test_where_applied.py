@@ -12,10 +12,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support import plans
 
 import ovl_tf as ovl
 from ovl_tf import stdops
 from ovl_tf.hosts.tensorflow import ops, private
+from ovl_tf.transforms.fusion.inverse import Reason
 
 
 @ovl.operator
@@ -455,7 +457,7 @@ def test_results_stay_in_one_op_unless_a_gradient_can_be_taken(ops_run):
     with watching(x):
         together(OURS, x)
         a = square(x)
-        assert "a gradient may be taken" in ovl.explain([a, a * 5])
+        assert plans.refusals([a, a * 5]) == {Reason.EXPOSED}
     assert ops_run[2:] == ["square", "mul"]
 
 

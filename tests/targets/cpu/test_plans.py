@@ -2,60 +2,74 @@
 
 import numpy as np
 import pytest
-from support import programs
+from support import plans, programs
 from support.programs import floats, integers, outputs
 from support.symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
+from ovl_tf.ir.faults import axis_description
 
 
-def notes(operator, *arrays, wrap=unknown, opt_level=3, **constants):
-    handle = operator(*map(wrap, arrays), **constants)
-    return "\n".join(ovl.explain(handle, opt_level).kernels[0].notes)
+def applied(operator, *arrays):
+    return operator(*map(unknown, arrays))
 
 
 @known_and_unknown
 def test_lstm_is_vectorised_with_no_checks_and_no_zeroing(wrap):
     concat, c = floats(8, 256), floats(8, 64)
     for operator, more in ((ovl.stdops.lstm, ()), (ovl.stdops.lstm_grad, (c, c))):
-        found = notes(operator, concat, c, *more, wrap=wrap, forget_bias=1.0)
-        assert found == "vectorised across workers, along `unit`"
+        handle = operator(*map(wrap, (concat, c, *more)), forget_bias=1.0)
+        plan, lowered = plans.cpu_plan(handle), plans.lowered(handle)
+        assert plan.workers.index.name == "unit"
+        assert not (plan.interior or plan.order or plan.is_jammed)
+        assert not (plans.index_checks(handle) or lowered.zeroed or lowered.margins)
+
+
+def test_what_is_vectorised_across_workers():
+    assert plans.cpu_plan(applied(programs.softshrink, floats(9, 99))).workers
+    assert plans.cpu_plan(applied(programs.collatz, integers(1, 9, 99))).workers
+    product = plans.cpu_plan(applied(programs.matmul, floats(9, 9), floats(9, 99)))
+    assert product.workers.index.name == "j"
 
 
 @pytest.mark.parametrize(
-    ("operator", "arrays", "expected"),
-    [
-        (programs.softshrink, [floats(9, 99)], "vectorised across workers"),
-        (programs.collatz, [integers(1, 9, 99)], "vectorised across workers"),
-        (programs.matmul, [floats(9, 9), floats(9, 99)], "vectorised across workers, along `j`"),
-        (programs.row_statistics, [floats(9, 99)], "`k` is vectorised with a reduction"),
-        (programs.scans, [floats(9, 99)], "`k` is vectorised with a scan"),
-        (programs.single_worker, [floats(), floats(99)], "there is only one"),
-    ],
+    ("operator", "is_scan"), [(programs.row_statistics, False), (programs.scans, True)]
 )
-def test_what_is_vectorised(operator, arrays, expected):
-    assert expected in notes(operator, *arrays)
+def test_reductions_and_scans_are_vectorised_along_their_loop(operator, is_scan):
+    regions = plans.cpu_plan(applied(operator, floats(9, 99))).loops.values()
+    found = {(r.index.name, a.scan is not None) for r in regions for a in r.accumulators.values()}
+    assert ("k", is_scan) in found
+
+
+def test_a_single_worker_has_no_lanes_across_workers():
+    last = plans.cpu_plans(applied(programs.single_worker, floats(), floats(99)))[-1]
+    assert not last.kernel.grid and last.workers is None
 
 
 def test_opt_levels():
-    assert "opt_level is 0" in notes(programs.softshrink, floats(99), opt_level=0)
-    assert "opt_level is below 2" in notes(programs.single_worker, floats(), floats(9), opt_level=1)
+    elementwise = applied(programs.softshrink, floats(99))
+    assert plans.cpu_plan(elementwise, opt_level=0).workers is None
+    assert plans.cpu_plan(elementwise, opt_level=1).workers
+    looped = applied(programs.single_worker, floats(), floats(9))
+    assert not plans.cpu_plan(looped, opt_level=1).loops
+    assert any(plan.loops for plan in plans.cpu_plans(looped, opt_level=2))
 
 
-def test_dependent_iterations_stay_in_order():
+@pytest.mark.parametrize("is_dependent", [False, True])
+def test_only_dependent_iterations_stay_in_order(is_dependent):
     @ovl.operator
     def recurrence(x):
         ovl.position_in(1)
         y, local = ovl.output_like(x), ovl.zeros(x.shape[0] + 1, x.dtype)
         for i in ovl.arange(x.shape[0]):
-            y[i] = local[i + 1] = local[i] + x[i]
+            y[i] = local[i + 1 if is_dependent else i] = local[i] + x[i]
         return y
 
-    assert "same element of `local`" in notes(recurrence, floats(99))
+    assert bool(plans.cpu_plan(applied(recurrence, floats(99))).loops) != is_dependent
 
 
 def test_elementwise_axes_merge_into_one():
-    assert "ovl::Rows<1>" in ovl.explain(programs.softshrink(unknown(floats(2, 3, 4))))
+    assert len(plans.cpu_plan(applied(programs.softshrink, floats(2, 3, 4))).kernel.grid) == 1
 
 
 @pytest.mark.parametrize(
@@ -69,7 +83,7 @@ def test_elementwise_axes_merge_into_one():
     ],
 )
 def test_indices_that_need_no_check_at_each_access(operator, arrays):
-    assert "at each access" not in notes(operator, *arrays)
+    assert all(check.needless_if for check in plans.index_checks(applied(operator, *arrays)))
 
 
 def test_checks_by_kind():
@@ -78,14 +92,22 @@ def test_checks_by_kind():
         i = ovl.position_in(a.shape)
         return outputs(i, a.shape, a[i] + b[i] + a[ids[0]] + a[ids[0] % a.shape[0]])
 
-    found = notes(mixed, floats(4), floats(4), np.int32([0]))
-    assert "tensor 'b' is checked once, at launch" in found
-    assert found.count("tensor 'a' is checked at each access") == 1
+    handle = applied(mixed, floats(4), floats(4), np.int32([0]))
+    a, b, _ = (axis_description(buffer, 0) for buffer in plans.program(handle).inputs)
+    checks = plans.index_checks(handle)
+    assert b in [check.message for check in checks if check.needless_if]
+    assert [check.message for check in checks if not check.needless_if].count(a) == 1
 
 
 @known_and_unknown
 def test_only_partly_written_outputs_are_zeroed(wrap):
-    assert "`y` is zeroed first" in notes(programs.partly_written, floats(9), wrap=wrap)
+    assert "y" in plans.zeroed(programs.partly_written(wrap(floats(9))))
     for operator in (programs.transpose_and_reverse, programs.softshrink, programs.softmax):
-        assert "zeroed" not in notes(operator, floats(9, 8), wrap=wrap)
-    assert "zeroed" not in notes(programs.stencil, floats(9), wrap=wrap)
+        assert not plans.zeroed(operator(wrap(floats(9, 8))))
+    assert not plans.zeroed(programs.stencil(wrap(floats(9))))
+
+
+def test_explain_notes_checks_and_zeroing():
+    gather = applied(programs.gather, floats(4, 3), integers(0, 4, 5))
+    assert "tensor 'table' is checked at each access" in ovl.explain(gather)
+    assert "`y` is zeroed first" in ovl.explain(applied(programs.partly_written, floats(9)))

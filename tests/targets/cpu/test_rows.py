@@ -2,15 +2,11 @@
 
 import numpy as np
 import pytest
+from support import plans
 from support.programs import floats
 from support.symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
-
-
-def code(handle):
-    (kernel,) = ovl.explain(handle).kernels
-    return kernel.cpp
 
 
 @ovl.operator
@@ -27,10 +23,10 @@ def twice_exponential(x):
 
 
 def test_a_row_is_fetched_during_the_one_before_unless_it_is_short():
-    assert "ovl::prefetch" not in code(twice_exponential(np.ones((3, 100), np.float64)))
+    assert not plans.prefetched(plans.cpu_plan(twice_exponential(np.ones((3, 100), np.float64))))
     x = floats(3, 1001)
     handle = twice_exponential(unknown(x))
-    assert code(handle).count("ovl::prefetch") == 1
+    assert plans.prefetched(plans.cpu_plan(handle)) == ["x"]
     expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     np.testing.assert_allclose(ovl.evaluate(handle), expected, 1e-5)
 
@@ -97,5 +93,7 @@ def test_a_local_tensor_is_filled_unless_it_is_overwritten_first(wrap, write, is
 
     x = floats(150, 77)
     handle = mirrored(wrap(x))
-    assert ("ovl::fill" in code(handle)) == is_filled
+    plan = plans.cpu_plan(handle)
+    (kept,) = plans.local_tensors(plan)
+    assert (kept not in plan.unfilled) == is_filled
     np.testing.assert_array_equal(ovl.evaluate(handle), expected(x)[:, ::-1])

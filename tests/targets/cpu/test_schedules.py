@@ -1,17 +1,16 @@
 """The passes that change who does which work: each must be chosen, and keep NumPy's values."""
 
+import math
+
 import numpy as np
 import pytest
+from support import plans
 from support.programs import floats, integers
 from support.symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
 from ovl_tf import stdops
-
-
-def report(handle, opt_level=3):
-    (kernel,) = ovl.explain(handle, opt_level).kernels
-    return "\n".join(kernel.notes) + kernel.cpp
+from ovl_tf.ir import primitives
 
 
 def unravel(flat, shape):
@@ -35,7 +34,7 @@ def in_rows_of(x, size=1, scale=1):
 def test_a_reshape_copies_nothing(wrap):
     x = floats(5, 4, 3)
     handle = in_rows_of(wrap(x), size=10)
-    assert "it copies nothing" in report(handle)
+    assert plans.lowered(handle).aliases
     found = ovl.evaluate(handle)
     np.testing.assert_array_equal(found, x.reshape(6, 10))
     assert not np.shares_memory(found, x)
@@ -45,8 +44,9 @@ def test_a_reshape_copies_nothing(wrap):
 def test_work_under_another_shape_needs_no_division(wrap):
     x = floats(5, 4, 3)
     handle = in_rows_of(wrap(x), size=10, scale=2)
-    assert "Rows<1>" in report(handle)
-    assert "check" not in report(handle)
+    assert len(plans.cpu_plan(handle).kernel.grid) == 1
+    assert not plans.index_checks(handle)
+    assert plans.primitives(handle).isdisjoint(primitives.DIVISIONS)
     np.testing.assert_array_equal(ovl.evaluate(handle), 2 * x.reshape(6, 10))
 
 
@@ -81,21 +81,22 @@ def standardise(x):
 def test_long_loops_of_one_worker_are_spread(size):
     x = np.random.default_rng(0).normal(3, 1, size)
     handle = standardise(unknown(x))
-    assert report(handle).count("OVL_KERNEL") == 6
+    assert len(plans.cpu_plans(handle)) == 6
     y, first = ovl.evaluate(handle)
     np.testing.assert_allclose(y, (x - x.mean()) / abs(x - x.mean()).max(), atol=1e-12)
     assert first == x[0]
 
 
 def test_loops_keep_their_order_below_level_2():
-    assert report(standardise(unknown(np.ones(9))), opt_level=1).count("OVL_KERNEL") == 1
+    assert len(plans.cpu_plans(standardise(unknown(np.ones(9))), opt_level=1)) == 1
 
 
 @pytest.mark.parametrize("axis", [None, 0, (0, 1), (1, 2)])
 def test_long_reductions_are_spread(axis):
     x = integers(-9, 9, 701, 3, 67) if axis != (1, 2) else integers(-9, 9, 3, 701, 67)
     handle = stdops.reduce_sum(x, axis=axis)
-    assert "_chunks_kernel" in report(handle)
+    chunks, rest = (plan.kernel for plan in plans.cpu_plans(handle))
+    assert math.prod(chunks.grid) > math.prod(rest.grid)
     np.testing.assert_array_equal(ovl.evaluate(handle), x.sum(axis))
 
 
@@ -141,14 +142,14 @@ def test_transposes_are_tiled(shape, by_input):
     y = floats(*shape)
     x = floats(shape[0], shape[2], shape[1])
     handle = swap_and_add(unknown(x), unknown(y), by_input=by_input)
-    assert "in tiles" in report(handle)
+    assert plans.cpu_plan(handle).is_tiled
     np.testing.assert_array_equal(ovl.evaluate(handle), x.transpose(0, 2, 1) + y)
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [(np.float16, 70), (np.uint8, 3)])
 def test_tiles_of_narrow_types_and_short_axes(dtype, rows):
     x, y = integers(0, 99, 2, 3001, rows).astype(dtype), integers(0, 9, 2, rows, 3001).astype(dtype)
-    assert "in tiles" in report(swap_and_add(x, y))
+    assert plans.cpu_plan(swap_and_add(x, y)).is_tiled
     np.testing.assert_array_equal(ovl.evaluate(swap_and_add(x, y)), x.transpose(0, 2, 1) + y)
 
 
@@ -172,7 +173,7 @@ def test_the_middle_of_a_row_skips_the_tests_for_its_edges(columns):
     for step in range(-2, 3):
         expected += x[:, np.clip(np.arange(columns) + step, 0, columns - 1)]
     expected[1:, :-1] += x[:-1, 1:]
-    assert "the middle of each row" in report(blur(unknown(x)))
+    assert plans.cpu_plan(blur(unknown(x))).interior
     np.testing.assert_array_equal(ovl.evaluate(blur(unknown(x))), expected)
 
 
@@ -194,7 +195,8 @@ def nearest(queries, points):
 def test_a_row_that_is_read_again_and_again_is_packed():
     queries, points = floats(77, 16), floats(50, 16) * 2
     handle = nearest(unknown(queries), unknown(points))
-    assert "queries_row" in report(handle)
+    (row,) = plans.local_tensors(plans.cpu_plan(handle))
+    assert (row.name, row.shape) == ("queries_row", (16,))
     distances = ((queries[:, None] - points) ** 2).sum(-1)
     np.testing.assert_array_equal(ovl.evaluate(handle), distances.argmin(1))
     # With no points, the queries are never read, so they may be too short.
@@ -213,15 +215,15 @@ def test_division_by_a_power_of_two_follows_python(dtype):
         return high, low
 
     x = np.array([*range(-20, 20), np.iinfo(dtype).min, np.iinfo(dtype).max]).astype(dtype)
-    assert "right_shift" in report(split_bits(x))
+    assert primitives.RIGHT_SHIFT in plans.primitives(split_bits(x))
     np.testing.assert_array_equal(ovl.evaluate(split_bits(x)), divmod(x, 8))
 
 
 @known_and_unknown
 def test_outputs_written_in_parts_are_not_zeroed(wrap):
     x = floats(5, 7)
-    assert "zeroed" not in report(stdops.cumsum(wrap(x), axis=0))
-    assert "zeroed" not in report(stdops.concat(wrap(x), wrap(x[:, :3]), concat_dim=1))
+    assert not plans.zeroed(stdops.cumsum(wrap(x), axis=0))
+    assert not plans.zeroed(stdops.concat(wrap(x), wrap(x[:, :3]), concat_dim=1))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -229,7 +231,7 @@ def test_outputs_written_in_parts_are_not_zeroed(wrap):
 def test_rows_of_a_product_share_their_loads(rows, transposed):
     a, b = integers(-9, 9, rows, 45), integers(-9, 9, 45, 37)
     handle = stdops.dot(unknown(a), unknown(b.T if transposed else b), transpose_b=transposed)
-    assert "share their loads" in report(handle)
+    assert plans.cpu_plan(handle).is_jammed
     np.testing.assert_array_equal(ovl.evaluate(handle), a @ b)
 
 
@@ -250,7 +252,7 @@ def test_sides_of_a_branch_that_store_to_different_elements_leave_zeros(wrap, mi
         return y
 
     handle = folded(wrap(floats(7)))
-    assert "`y` is zeroed first" in report(handle)
+    assert plans.zeroed(handle) == ["y"]
     np.testing.assert_array_equal(ovl.evaluate(handle), np.triu(np.ones((7, 7))))
 
 
@@ -262,7 +264,7 @@ def test_the_middle_of_a_row_may_need_sizes_that_its_edges_do_not():
         return y
 
     x = floats(50)
-    assert "the middle of each row" in report(plus_a_third_along(unknown(x)))
+    assert plans.cpu_plan(plus_a_third_along(unknown(x))).interior
     found = ovl.evaluate(plus_a_third_along(unknown(x)))
     np.testing.assert_array_equal(found, [2 * x[0], *(x[1:] + x[16])])
 

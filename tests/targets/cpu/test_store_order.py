@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+from support import plans
 from support.differentiable import gradient_graph, graph_of
 from support.programs import floats
 from support.symbolic import known_and_unknown, unknown
@@ -28,10 +29,6 @@ def on_a_grid(body, x):
 
 def each(*bodies):
     return pytest.mark.parametrize("body", bodies, ids=lambda body: body.__name__)
-
-
-def notes(handle):
-    return "\n".join(ovl.explain(handle).kernels[0].notes)
 
 
 def one_element(x, y, i, j):
@@ -135,7 +132,7 @@ def marked(x, y, i, j):
 @each(constant, first_of_row, guarded, rotated, unravelled, shifted_by_data, in_two_loops, marked)
 @known_and_unknown
 def test_stores_that_cannot_conflict_keep_their_threads(body, wrap):
-    assert "run in order" not in notes(on_a_grid(body, wrap(floats(30, 40))))
+    assert not plans.orders(on_a_grid(body, wrap(floats(30, 40))))
 
 
 @known_and_unknown
@@ -149,12 +146,13 @@ def test_standard_operators_keep_their_threads(wrap):
         stdops.tile(x, reps=(2, 3, 2)),
         stdops.cumsum(x, axis=1),
     ):
-        assert "run in order" not in notes(handle)
+        assert not plans.orders(handle)
     for handle in (
         stdops.sequence_expand(x, starts, x),
         stdops.batch_to_sequence(x, starts, x, reverse=True),
     ):
-        assert "unless the launch finds their spans apart" in notes(handle)
+        (order,) = plans.orders(handle)
+        assert order.offsets
 
 
 @pytest.fixture(params=[1, 2, 5])
@@ -196,7 +194,7 @@ def test_rows_that_share_nothing_still_have_threads(threads, rng):
 
     x, ids = floats(7, 70_001), rng.integers(0, 100, (7, 70_001))
     handle = scatter_rows(x, ids)
-    assert "threads only across the first axes" in notes(handle)
+    assert plans.cpu_plan(handle).order.groups == 7
     expected = [last_wins(*row, 100) for row in zip(ids, x, strict=True)]
     np.testing.assert_array_equal(ovl.evaluate(handle), expected)
 
@@ -215,7 +213,7 @@ def test_spans_are_filled_in_order_if_they_overlap(threads, overlaps):
         starts = np.concatenate([starts, starts[::-1][:9999], starts[10_000:]])
     for s in range(len(starts) - 1):
         expected[starts[s] : starts[s + 1]] = s
-    assert "unless the launch" in notes(numbered(unknown(starts)))
+    assert plans.cpu_plan(numbered(unknown(starts))).order.offsets == [0]
     np.testing.assert_array_equal(ovl.evaluate(numbered(unknown(starts))), expected)
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support import plans
 from support.cuda import stand_in
 from support.cuda.stand_in import ALWAYS_FULL, H100, inputs_of, launches, program_of, variants
 from support.gpu_programs import (
@@ -226,7 +227,8 @@ def test_grids_on_an_h100(gpu, operator, shape, expected):
 
 def test_a_loop_whose_count_depends_on_data_is_taken_to_have_64_iterations(gpu):
     handle = symbolic(segment_sums, np.int32([0, 1, 100]), X)
-    assert re.search(r"wants_groups\(64, 1,", emit_cuda_unit(program_of(handle), 3).source)
+    (grouped,) = (variant for variant in plans.gpu_plan(handle).variants if variant.shared)
+    assert (grouped.shared_iterations, grouped.wides) == (64, [])
     gpu.run(handle)
     (launch,) = launches(log := gpu.take_log())
     assert (variants(log), launch["blocks"], launch["width"]) == (["groups"], 2, 32)
@@ -300,6 +302,7 @@ def test_a_machine_without_a_gpu(installed, monkeypatch, reason):
 
 
 def test_explain_shows_the_plan_and_the_source():
-    text = ovl.explain(centred(whole(6, 128)))
+    handle = centred(whole(6, 128))
+    text = ovl.explain(handle)
     assert "on a GPU, a warp or block shares the loop over `j`" in text
-    assert "ovl::reduce_group(" in text.partition("--- CUDA ---")[2]
+    assert emit_cuda_unit(program_of(handle), 3).kernels in text.partition("--- CUDA ---")[2]
