@@ -187,6 +187,20 @@ __all__ = [
 __version__ = version
 
 logger = _logging.getLogger("ovl_tf")
+"""The logger for ovl_tf's warnings. At the level DEBUG it also shows each compiler command.
+
+>>> import logging
+>>> ovl.logger.setLevel(logging.DEBUG)
+>>> ovl.logger.setLevel(logging.NOTSET)
+"""
+
+cuda_enabled: bool
+"""Whether there is an NVIDIA GPU, and an NVRTC that compiles for it. It is found when first read.
+
+>>> target = "cuda" if ovl.cuda_enabled else "cpp"
+>>> ovl.evaluate(ovl.stdops.neg([1, 2]), target_language=target).tolist()
+[-1, -2]
+"""
 
 
 def __getattr__(name: str) -> _Any:

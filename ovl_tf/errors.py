@@ -29,7 +29,16 @@ NOWHERE = Location("<generated>", 0)
 
 
 class OperatorError(Exception):
-    """Base of every error about an operator's definition, arguments or run."""
+    """The base of every error about an operator's definition, arguments or run.
+
+    Each is also a built-in error, such as TypeError, so you can catch it by either name.
+
+    >>> try:
+    ...     ovl.stdops.reshape([1, 2, 3], shape=(2, 2))
+    ... except ovl.OperatorError as error:
+    ...     print(isinstance(error, ValueError))
+    True
+    """
 
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message if location is None else f"{message}\n{location.excerpt()}")

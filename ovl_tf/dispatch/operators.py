@@ -116,6 +116,14 @@ def operator(forbid_none_valued_constants: Any = True, name: str | None = None) 
     Parameters with no default are tensors; the others are constants, passed by keyword. A constant
     that is None is an error if `forbid_none_valued_constants`. `name` replaces the function's name
     in the op's name and in errors.
+
+    >>> @ovl.operator
+    ... def scale(x, factor=1):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     y[pos] = factor * x[pos]
+    ...     return y
+    >>> ovl.evaluate(scale([1, 2], factor=3)).tolist()
+    [3, 6]
     """
     if callable(forbid_none_valued_constants):
         return operator(name=name)(forbid_none_valued_constants)
@@ -140,6 +148,20 @@ def gradient(forward: OperatorFunction) -> Callable[[Any], Any]:
 
     It receives `(*inputs, *output_gradients, **constants)`, and returns for each input its
     gradient or None.
+
+    >>> @ovl.operator
+    ... def rounded(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     y[pos] = ovl.round(x[pos])
+    ...     return y
+    >>> @ovl.gradient(rounded)
+    ... def straight_through(x, dy):
+    ...     return dy
+    >>> x = tf.Variable([0.3, 1.8])
+    >>> with tf.GradientTape() as tape:
+    ...     y = ovl.as_tensorflow(rounded(x))
+    >>> tape.gradient(y, x).numpy().tolist()
+    [1.0, 1.0]
     """
     if not isinstance(forward, OperatorFunction):
         raise OperatorTypeError(
@@ -168,6 +190,14 @@ class Operator(Handle):
     """The class form of an operator: define `op(self, ...)`, and optionally `grad(self, ...)`.
 
     Making an instance applies it. Positional arguments are tensors and keywords are constants.
+
+    >>> class Scale(ovl.Operator):
+    ...     def op(self, x, factor=1):
+    ...         pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...         y[pos] = factor * x[pos]
+    ...         return y
+    >>> ovl.evaluate(Scale([1, 2], factor=3)).tolist()
+    [3, 6]
     """
 
     op: Callable[..., Any]

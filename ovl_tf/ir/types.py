@@ -13,7 +13,13 @@ _BY_NUMPY: dict[np.dtype[Any], DType] = {}  # all but bfloat16
 
 
 class DType:
-    """An element type. `DType(x)` finds the one for a NumPy or TensorFlow dtype, or a name."""
+    """An element type. `DType(x)` finds the one for a NumPy or TensorFlow dtype, or a name.
+
+    >>> ovl.DType(np.float32) is ovl.DType("float32") is ovl.float32
+    True
+    >>> ovl.int8.name, ovl.int8.as_numpy()
+    ('int8', <class 'numpy.int8'>)
+    """
 
     name: str
     size: int  # bytes per stored element
@@ -93,18 +99,96 @@ def _define(scalar_type: type[Any] | None) -> DType:
 
 # In the order of OvlDType in cc/ovl/abi.h.
 bool_ = _define(np.bool_)
+"""True or false, which count as 1 and 0 in arithmetic.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.bool_)).tolist()
+[False, True]
+"""
+
 int8 = _define(np.int8)
+"""A signed integer of 8 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.int8)).tolist()
+[0, 2]
+"""
+
 int16 = _define(np.int16)
+"""A signed integer of 16 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.int16)).tolist()
+[0, 2]
+"""
+
 int32 = _define(np.int32)
+"""A signed integer of 32 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.int32)).tolist()
+[0, 2]
+"""
+
 int64 = _define(np.int64)
+"""A signed integer of 64 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.int64)).tolist()
+[0, 2]
+"""
+
 uint8 = _define(np.uint8)
+"""An unsigned integer of 8 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.uint8)).tolist()
+[0, 2]
+"""
+
 uint16 = _define(np.uint16)
+"""An unsigned integer of 16 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.uint16)).tolist()
+[0, 2]
+"""
+
 uint32 = _define(np.uint32)
+"""An unsigned integer of 32 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.uint32)).tolist()
+[0, 2]
+"""
+
 uint64 = _define(np.uint64)
+"""An unsigned integer of 64 bits, which wraps on overflow.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.uint64)).tolist()
+[0, 2]
+"""
+
 float16 = _define(np.float16)
+"""IEEE half precision. It is stored in 16 bits, and computed in float32.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.float16)).tolist()
+[0.0, 2.5]
+"""
+
 bfloat16 = _define(None)
+"""A 16-bit float with the range of float32. It is computed in float32.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.bfloat16)).tolist()
+[0.0, 2.5]
+"""
+
 float32 = _define(np.float32)
+"""IEEE single precision.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.float32)).tolist()
+[0.0, 2.5]
+"""
+
 float64 = _define(np.float64)
+"""IEEE double precision.
+
+>>> ovl.evaluate(ovl.stdops.cast([0.0, 2.5], dtype=ovl.float64)).tolist()
+[0.0, 2.5]
+"""
+
 
 _INTEGERS = int8, int16, int32, int64, uint8, uint16, uint32, uint64
 ALL_DTYPES = (bool_, *_INTEGERS, float16, bfloat16, float32, float64)

@@ -32,6 +32,10 @@ class GRU(FusedLoop, keras.layers.GRU):  # type: ignore[misc]
     """A `keras.layers.GRU`, with the same arguments, weights and results, as one op.
 
     With `reset_after=False` there is a product inside the cell, so it runs step by step.
+
+    >>> layer = ovl.layers.GRU(16, return_sequences=True)
+    >>> keras.Sequential([keras.Input((None, 8)), layer]).output_shape
+    (None, None, 16)
     """
 
     def __init__(self, units: int, *args: Any, **kwargs: Any) -> None:

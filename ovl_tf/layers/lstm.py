@@ -104,6 +104,10 @@ class LSTM(FusedLoop, keras.layers.LSTM):  # type: ignore[misc]
     normalised and scaled before the bias is added, and `c` is normalised, scaled and shifted inside
     the output's activation. `zoneout=p`: in training, each element of `h` and `c` keeps its old
     value with probability p at each step; otherwise it is `p * old + (1 - p) * new`.
+
+    >>> layer = ovl.layers.LSTM(16, peephole=True)
+    >>> keras.Sequential([keras.Input((None, 8)), layer]).output_shape
+    (None, 16)
     """
 
     def __init__(

@@ -33,6 +33,10 @@ class LSTMCell(keras.layers.LSTMCell):  # type: ignore[misc]
 
     Its gates run as the op of `stdops.lstm`, and their gradient as that of `stdops.lstm_grad`.
     Other activations than the default ones get an op of their own.
+
+    >>> layer = keras.layers.RNN(ovl.layers.LSTMCell(16))
+    >>> keras.Sequential([keras.Input((None, 8)), layer]).output_shape
+    (None, 16)
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -39,6 +39,10 @@ class OperatorLayer(keras.layers.Layer):  # type: ignore[misc]
 
     A mask passes where `op` keeps each time step in its place. Where it moves them, override
     `compute_mask`.
+
+    >>> layer = ovl.layers.OperatorLayer(ovl.stdops.maxout, groups=2)
+    >>> keras.Sequential([keras.Input((8,)), layer]).output_shape
+    (None, 4)
     """
 
     def __init__(self, op: Any, /, **constants: Any) -> None:

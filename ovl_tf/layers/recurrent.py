@@ -63,6 +63,15 @@ class Recurrent(FusedLoop, keras.layers.RNN):  # type: ignore[misc]
     cell as keywords. `step_noise=n` appends n fresh uniform `[batch, units]` tensors to its
     arguments at each step, and passes the constant `training`. Other keywords are those of
     `keras.layers.RNN`, and the initializers, regularizers and constraints of `keras.layers.LSTM`.
+
+    >>> @ovl.operator
+    ... def simple(zx, zh, h):
+    ...     pos, new_h = ovl.position_in(h.shape), ovl.output_like(h)
+    ...     new_h[pos] = ovl.tanh(zx[pos] + zh[pos])
+    ...     return new_h
+    >>> layer = ovl.layers.Recurrent(simple, 16)
+    >>> keras.Sequential([keras.Input((None, 8)), layer]).output_shape
+    (None, 16)
     """
 
     def __init__(

@@ -23,6 +23,9 @@ def to_cpu(x: Any) -> Any:
 
     `x` is a NumPy array or scalar, a TensorFlow tensor or variable on any device, a handle with one
     output, or anything with `__dlpack__`.
+
+    >>> ovl.to_cpu(tf.constant([1.0, 2.0])).tolist()
+    [1.0, 2.0]
     """
     return None if x is None else _array(x, "x")
 
@@ -31,6 +34,11 @@ def copyto(dst: Any, src: Any) -> None:
     """Copies `src`, which is anything that `to_cpu` takes, into a NumPy array or a variable.
 
     As in `numpy.copyto`, `src` is broadcast, and cast within its kind or to a wider kind.
+
+    >>> table = np.zeros((2, 2))
+    >>> ovl.copyto(table[:, 1], tf.constant([1.0, 2.0]))
+    >>> table.tolist()
+    [[0.0, 1.0], [0.0, 2.0]]
     """
 
     def in_new_array(shape: Any, dtype: Any) -> Array:

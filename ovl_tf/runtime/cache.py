@@ -51,7 +51,12 @@ _recipes: dict[Path, Artefact] = {}
 
 
 def cache_directory() -> Path:
-    """OVL_TF_CACHE, else ovl_tf in the user's XDG cache folder. It may not exist yet."""
+    """OVL_TF_CACHE, else ovl_tf in the user's XDG cache folder. It may not exist yet.
+
+    >>> from pathlib import Path
+    >>> isinstance(ovl.cache_directory(), Path)
+    True
+    """
     if setting := os.environ.get("OVL_TF_CACHE"):
         return Path(os.path.expanduser(setting)).absolute()
     base = os.environ.get("XDG_CACHE_HOME", "")
@@ -66,6 +71,8 @@ def clear_op_cache() -> None:
     """Removes everything that ovl_tf has built, and no other file in the cache folder.
 
     Operators that are already loaded keep working.
+
+    >>> ovl.clear_op_cache()
     """
     for store in _trusted_stores(cache_directory()):
         store.clear()

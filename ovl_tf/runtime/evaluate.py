@@ -127,6 +127,9 @@ def evaluate(outs: Any, target_language: str = "cpp", opt_level: int = 3) -> Any
 
     The target "cuda" runs on the first GPU. The target "python" is a slow interpreter that also
     reports conflicting stores.
+
+    >>> ovl.evaluate(ovl.stdops.neg([1, 2]))
+    array([-1, -2])
     """
     return unwrap(_run(outs, target_language, opt_level, lambda _, op, inputs: op.run(inputs)))
 
@@ -134,7 +137,12 @@ def evaluate(outs: Any, target_language: str = "cpp", opt_level: int = 3) -> Any
 def profile(
     outs: Any, target_language: str = "cpp", profiling_iterations: int = 10, opt_level: int = 3
 ) -> tuple[list[Any], dict[str, Array]]:
-    """The values of `outs` as a list, and each kernel's time in milliseconds per iteration."""
+    """The values of `outs` as a list, and each kernel's time in milliseconds per iteration.
+
+    >>> outputs, times = ovl.profile(ovl.stdops.neg([1, 2]), profiling_iterations=5)
+    >>> outputs[0].tolist(), times["neg"].shape
+    ([-1, -2], (5,))
+    """
     if not isinstance(profiling_iterations, (int, np.integer)) or profiling_iterations < 1:
         raise OperatorValueError(
             f"profiling_iterations must be a positive int, not {profiling_iterations!r}."

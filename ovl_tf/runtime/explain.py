@@ -46,6 +46,10 @@ def explain(outs: Any, opt_level: int = 3) -> Explanation:
     """The kernels that `outs` needs, with their IR, their source and what was decided about them.
 
     Nothing is compiled or run.
+
+    >>> report = ovl.explain(ovl.stdops.exp(np.ones(1000)) * 2)
+    >>> "fused from exp, mul" in report
+    True
     """
     check_opt_level(opt_level)
     graph, applications = to_graph(outputs_of(outs), Arguments())

@@ -34,6 +34,8 @@ def check_gradient(f: Callable[..., Any], /, *arrays: Any, **constants: Any) -> 
 
     `f` is an operator, or a function that applies operators. Floats are widened to float64 if `f`
     accepts that. It runs twice for every element, so keep the arrays small.
+
+    >>> ovl.check_gradient(ovl.stdops.cumsum, np.array([1.0, 2.0]), axis=0)
     """
     given = [array_of(read_input(a, f"{k}", arrays)).copy() for k, a in enumerate(arrays)]
     is_float = tuple(DType(array.dtype).is_float for array in given)

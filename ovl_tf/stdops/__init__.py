@@ -1,4 +1,8 @@
-"""The standard operators, written in the public language."""
+"""The standard operators, written in the public language.
+
+>>> ovl.evaluate(ovl.stdops.cumsum([1, 2, 3], axis=0)).tolist()
+[1, 3, 6]
+"""
 
 from ovl_tf.stdops.cells import gru, interleaved_lstm, lstm, lstm_grad, lstm_jvp, tree_lstm
 from ovl_tf.stdops.classic_layers import (

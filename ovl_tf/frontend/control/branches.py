@@ -319,22 +319,66 @@ class _Arm(WithBlock):
 
 
 def if_(condition: Any) -> WithBlock:
-    """`with if_(condition):` runs its block in the workers where `condition` is nonzero."""
+    """`with if_(condition):` runs its block in the workers where `condition` is nonzero.
+
+    >>> @ovl.operator
+    ... def relu(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     with ovl.if_(x[pos] > 0):
+    ...         y[pos] = x[pos]
+    ...     return y
+    >>> ovl.evaluate(relu([-2, 3])).tolist()
+    [0, 3]
+    """
     return _Arm("if_", truth(condition))
 
 
 def elif_(condition: Any) -> WithBlock:
-    """A further branch, whose condition is evaluated only where the earlier ones were false."""
+    """A further branch, whose condition is evaluated only where the earlier ones were false.
+
+    >>> @ovl.operator
+    ... def signs(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     with ovl.if_(x[pos] > 0):
+    ...         y[pos] = 1
+    ...     with ovl.elif_(x[pos] < 0):
+    ...         y[pos] = -1
+    ...     return y
+    >>> ovl.evaluate(signs([-2, 0, 3])).tolist()
+    [-1, 0, 1]
+    """
     return _Arm("elif_", truth(condition))
 
 
 def else_() -> WithBlock:
-    """The branch for workers that took none before it."""
+    """The branch for workers that took none before it.
+
+    >>> @ovl.operator
+    ... def magnitude(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     with ovl.if_(x[pos] > 0):
+    ...         y[pos] = x[pos]
+    ...     with ovl.else_():
+    ...         y[pos] = -x[pos]
+    ...     return y
+    >>> ovl.evaluate(magnitude([-2, 3])).tolist()
+    [2, 3]
+    """
     return _Arm("else_", None)
 
 
 def check(condition: Any, message: str) -> None:
-    """Stops the op with `message` if `condition` is zero in any worker that gets here."""
+    """Stops the op with `message` if `condition` is zero in any worker that gets here.
+
+    >>> @ovl.operator
+    ... def root(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     ovl.check(x[pos] >= 0, "x must not be negative")
+    ...     y[pos] = ovl.sqrt(x[pos])
+    ...     return y
+    >>> ovl.evaluate(root([4.0, 9.0])).tolist()
+    [2.0, 3.0]
+    """
     if not isinstance(message, str):
         raise OperatorTypeError(
             f"the message of `check` must be a str, not {type(message).__name__}.", here()

@@ -128,7 +128,19 @@ class _Arange(Range):
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1) -> Range:
-    """`for i in arange(...)` is a loop in the kernel, also where `range` would be unrolled."""
+    """`for i in arange(...)` is a loop in the kernel, also where `range` would be unrolled.
+
+    >>> @ovl.operator
+    ... def power_of_four(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     product = 1
+    ...     for _ in ovl.arange(4):
+    ...         product *= x[pos]
+    ...     y[pos] = product
+    ...     return y
+    >>> ovl.evaluate(power_of_four([2, 3])).tolist()
+    [16, 81]
+    """
     start, stop = (0, start) if stop is None else (start, stop)
     bounds = [adapt(as_term(x), int64, widen=True) for x in (start, stop, step)]
     if bounds[2] == _ZERO:
@@ -329,7 +341,19 @@ class _While(WithBlock):
 
 
 def while_(condition: Callable[[], Any]) -> WithBlock:
-    """`with while_(lambda: c):` repeats its block for as long as `c` is nonzero."""
+    """`with while_(lambda: c):` repeats its block for as long as `c` is nonzero.
+
+    >>> @ovl.operator
+    ... def odd_part(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     n = ovl.variable(x[pos])
+    ...     with ovl.while_(lambda: n % 2 == 0):
+    ...         n <<= n // 2
+    ...     y[pos] = n
+    ...     return y
+    >>> ovl.evaluate(odd_part([12, 7])).tolist()
+    [3, 7]
+    """
     if not callable(condition):
         raise OperatorTypeError(
             "the condition of `while_` is tested on every iteration, so it must be a function: "
@@ -367,10 +391,34 @@ def _leave(region: Region) -> None:
 
 
 def break_() -> None:
-    """Leaves the innermost `arange` or `while_` loop, or if there is none, the innermost loop."""
+    """Leaves the innermost `arange` or `while_` loop, or if there is none, the innermost loop.
+
+    >>> @ovl.operator
+    ... def whole_root(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     for k in ovl.arange(100):
+    ...         with ovl.if_(k * k > x[pos]):
+    ...             ovl.break_()
+    ...         y[pos] = k
+    ...     return y
+    >>> ovl.evaluate(whole_root([10, 25])).tolist()
+    [3, 5]
+    """
     _leave(_innermost_loop("break").exit)
 
 
 def continue_() -> None:
-    """Goes on with the next iteration of the loop that `break_` would leave."""
+    """Goes on with the next iteration of the loop that `break_` would leave.
+
+    >>> @ovl.operator
+    ... def largest_factor(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     for k in ovl.arange(1, x[pos]):
+    ...         with ovl.if_(x[pos] % k != 0):
+    ...             ovl.continue_()
+    ...         y[pos] = k
+    ...     return y
+    >>> ovl.evaluate(largest_factor([12, 7])).tolist()
+    [6, 1]
+    """
     _leave(_innermost_loop("continue").step)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ovl_tf.errors import OperatorTypeError
 from ovl_tf.frontend.frames import here
+from ovl_tf.frontend.values.function_examples import example_of
 from ovl_tf.frontend.values.scalars import Scalar, as_dtype, operate
 from ovl_tf.frontend.values.sizes import Size, as_dim
 from ovl_tf.frontend.values.typing_rules import (
@@ -33,7 +34,7 @@ from ovl_tf.ir.types import bool_, integer_range
 
 def _publish(function: Any, primitive: Primitive, doc: str) -> Any:
     function.__name__ = function.__qualname__ = primitive.name
-    function.__doc__ = doc
+    function.__doc__ = f"{doc}\n{example_of(primitive.name)}"
     return function
 
 
@@ -112,22 +113,58 @@ def _logical(primitive: Primitive, *values: Any) -> Scalar:
 
 
 def logical_and(a: Any, b: Any) -> Scalar:
-    """Whether both are nonzero. Both are always evaluated."""
+    """Whether both are nonzero. Both are always evaluated.
+
+    >>> @ovl.operator
+    ... def is_digit(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     y[pos] = ovl.logical_and(x[pos] >= 0, x[pos] <= 9)
+    ...     return y
+    >>> ovl.evaluate(is_digit([-1, 5, 12])).tolist()
+    [0, 1, 0]
+    """
     return _logical(p.AND, a, b)
 
 
 def logical_or(a: Any, b: Any) -> Scalar:
-    """Whether either is nonzero. Both are always evaluated."""
+    """Whether either is nonzero. Both are always evaluated.
+
+    >>> @ovl.operator
+    ... def is_outside(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     y[pos] = ovl.logical_or(x[pos] < 0, x[pos] > 9)
+    ...     return y
+    >>> ovl.evaluate(is_outside([-1, 5, 12])).tolist()
+    [1, 0, 1]
+    """
     return _logical(p.OR, a, b)
 
 
 def logical_not(x: Any) -> Scalar:
-    """Whether `x` is zero."""
+    """Whether `x` is zero.
+
+    >>> @ovl.operator
+    ... def is_zero(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     y[pos] = ovl.logical_not(x[pos])
+    ...     return y
+    >>> ovl.evaluate(is_zero([0, 5])).tolist()
+    [1, 0]
+    """
     return _logical(p.INVERT, x)
 
 
 def where(condition: Any, a: Any, b: Any) -> Scalar:
-    """`a` if `condition` is nonzero, else `b`. Unlike `a if c else b`, it evaluates both."""
+    """`a` if `condition` is nonzero, else `b`. Unlike `a if c else b`, it evaluates both.
+
+    >>> @ovl.operator
+    ... def leaky(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     y[pos] = ovl.where(x[pos] > 0, x[pos], x[pos] / 10)
+    ...     return y
+    >>> ovl.evaluate(leaky([-5.0, 2.0])).tolist()
+    [-0.5, 2.0]
+    """
     test, arms = truth(condition), [as_term(a), as_term(b)]
     dtype, kind = common_type(p.WHERE, arms)
     operands = [adapt(arm, dtype, widen=kind is Kind.INDEX) for arm in arms]
@@ -136,7 +173,16 @@ def where(condition: Any, a: Any, b: Any) -> Scalar:
 
 
 def cast(value: Any, dtype: Any) -> Scalar:
-    """`value` as `dtype`. Floats become integers by truncating and saturating; NaN gives 0."""
+    """`value` as `dtype`. Floats become integers by truncating and saturating; NaN gives 0.
+
+    >>> @ovl.operator
+    ... def to_bytes(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output(x.shape, ovl.uint8)
+    ...     y[pos] = ovl.cast(x[pos], ovl.uint8)
+    ...     return y
+    >>> ovl.evaluate(to_bytes([-1.0, 2.7, 300.0])).tolist()
+    [0, 2, 255]
+    """
     term, target = as_term(value), as_dtype(dtype)
     operand: Operand
     if isinstance(term, TracedTerm):
@@ -160,22 +206,38 @@ def _limit(dtype: Any, of_floats: str, end_of_integers: int) -> Any:
 
 
 def max_value(dtype: Any) -> Any:
-    """The greatest finite number of `dtype`."""
+    """The greatest finite number of `dtype`.
+
+    >>> ovl.max_value(ovl.int8), ovl.max_value(ovl.float16)
+    (127, 65504.0)
+    """
     return _limit(dtype, "max", 1)
 
 
 def lowest_value(dtype: Any) -> Any:
-    """The least finite number of `dtype`."""
+    """The least finite number of `dtype`.
+
+    >>> ovl.lowest_value(ovl.int8), ovl.lowest_value(ovl.float16)
+    (-128, -65504.0)
+    """
     return _limit(dtype, "min", 0)
 
 
 def min_value(dtype: Any) -> Any:
-    """The least integer of `dtype`, or its smallest *positive* normal float."""
+    """The least integer of `dtype`, or its smallest *positive* normal float.
+
+    >>> ovl.min_value(ovl.int8), ovl.min_value(ovl.float16) == 2**-14
+    (-128, True)
+    """
     return _limit(dtype, "smallest_normal", 0)
 
 
 def epsilon(dtype: Any) -> Any:
-    """The distance from 1 to the next float of `dtype`."""
+    """The distance from 1 to the next float of `dtype`.
+
+    >>> ovl.epsilon(ovl.float32) == 2**-23
+    True
+    """
     if not as_dtype(dtype).is_float:
         raise OperatorTypeError(f"`epsilon` needs a float type, not {as_dtype(dtype)}.", here())
     return _limit(dtype, "eps", 0)

@@ -313,6 +313,17 @@ def variable(initial: Any, dtype: Any = None) -> Variable:
     """A number private to the worker, starting at `initial`. Assign it with `<<=`.
 
     `dtype` may be left out if `initial` is traced.
+
+    >>> @ovl.operator
+    ... def at_least_one(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     v = ovl.variable(1, x.dtype)
+    ...     with ovl.if_(x[pos] > v):
+    ...         v <<= x[pos]
+    ...     y[pos] = v
+    ...     return y
+    >>> ovl.evaluate(at_least_one([-4, 6])).tolist()
+    [1, 6]
     """
     term = as_term(initial)
     if dtype is not None:

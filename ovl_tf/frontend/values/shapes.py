@@ -69,7 +69,12 @@ def as_dims(shape: Any) -> tuple[Dim, ...]:
 
 
 class TensorType:
-    """A shape and a dtype. Outside an operator, an unknown size is None."""
+    """A shape and a dtype. Outside an operator, an unknown size is None.
+
+    >>> matrix = ovl.TensorType([2, 3], ovl.float32)
+    >>> matrix.rank, matrix.size, matrix.dtype
+    (2, 6, float32)
+    """
 
     __slots__ = ("_sizes", "dtype")
 

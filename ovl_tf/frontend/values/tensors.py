@@ -164,7 +164,18 @@ class Tensor(Arithmetic, HasTensorType):
 
 
 def position_in(shape: Any) -> Position:
-    """Starts one worker for each position in `shape`, and gives this worker's. Call it once."""
+    """Starts one worker for each position in `shape`, and gives this worker's. Call it once.
+
+    >>> @ovl.operator
+    ... def outer(a, b):
+    ...     shape = [a.shape[0], b.shape[0]]
+    ...     i, j = ovl.position_in(shape)
+    ...     y = ovl.output(shape, a.dtype)
+    ...     y[i, j] = a[i] * b[j]
+    ...     return y
+    >>> ovl.evaluate(outer([1, 2], [3, 4])).tolist()
+    [[3, 4], [6, 8]]
+    """
     trace = current()
     if trace.grid is not None:
         raise OperatorValueError(
@@ -180,7 +191,17 @@ def position_in(shape: Any) -> Position:
 
 
 def output(shape: Any, dtype: Any = None) -> Tensor:
-    """Declares an output, from a shape and a dtype or from a TensorType. It starts as zeros."""
+    """Declares an output, from a shape and a dtype or from a TensorType. It starts as zeros.
+
+    >>> @ovl.operator
+    ... def row_sums(x):
+    ...     row = ovl.position_in(x.shape[0])
+    ...     sums = ovl.output(x.shape[0], x.dtype)
+    ...     sums[row] = sum(x[row, k] for k in range(x.shape[1]))
+    ...     return sums
+    >>> ovl.evaluate(row_sums([[1, 2], [3, 4]])).tolist()
+    [3, 7]
+    """
     if isinstance(shape, TensorType):
         shape, dtype = shape.shape, shape.dtype if dtype is None else dtype
     elif dtype is None:
@@ -196,7 +217,16 @@ def output(shape: Any, dtype: Any = None) -> Tensor:
 
 
 def output_like(tensor: Any) -> Tensor:
-    """Declares an output with the shape and dtype of `tensor`."""
+    """Declares an output with the shape and dtype of `tensor`.
+
+    >>> @ovl.operator
+    ... def double(x):
+    ...     pos, y = ovl.position_in(x.shape), ovl.output_like(x)
+    ...     y[pos] = 2 * x[pos]
+    ...     return y
+    >>> ovl.evaluate(double([1, 2])).tolist()
+    [2, 4]
+    """
     return output(TensorType.like(tensor))
 
 
@@ -207,17 +237,52 @@ def _local(shape: Any, dtype: DType, fill: int) -> Tensor:
 
 
 def zeros(shape: Any, dtype: Any) -> Tensor:
-    """A tensor of zeros that is private to the worker, and can be read and written."""
+    """A tensor of zeros that is private to the worker, and can be read and written.
+
+    >>> @ovl.operator
+    ... def count_distinct(x, values=4):
+    ...     row = ovl.position_in(x.shape[0])
+    ...     seen = ovl.zeros(values, x.dtype)
+    ...     for k in range(x.shape[1]):
+    ...         seen[x[row, k]] = 1
+    ...     y = ovl.output(x.shape[0], x.dtype)
+    ...     y[row] = sum(seen)
+    ...     return y
+    >>> ovl.evaluate(count_distinct([[0, 3, 3], [1, 1, 1]])).tolist()
+    [2, 1]
+    """
     return _local(shape, as_dtype(dtype), 0)
 
 
 def ones(shape: Any, dtype: Any) -> Tensor:
-    """A tensor of ones that is private to the worker, and can be read and written."""
+    """A tensor of ones that is private to the worker, and can be read and written.
+
+    >>> @ovl.operator
+    ... def count_missing(x, values=4):
+    ...     row = ovl.position_in(x.shape[0])
+    ...     missing = ovl.ones(values, x.dtype)
+    ...     for k in range(x.shape[1]):
+    ...         missing[x[row, k]] = 0
+    ...     y = ovl.output(x.shape[0], x.dtype)
+    ...     y[row] = sum(missing)
+    ...     return y
+    >>> ovl.evaluate(count_missing([[0, 3, 3], [1, 1, 1]])).tolist()
+    [2, 3]
+    """
     return _local(shape, as_dtype(dtype), 1)
 
 
 def scatter_add(out: Tensor, index: Any, value: Any) -> None:
-    """Adds `value` to `out[index]`. Any number of workers may add to one element."""
+    """Adds `value` to `out[index]`. Any number of workers may add to one element.
+
+    >>> @ovl.operator
+    ... def histogram(x, bins=3):
+    ...     pos, counts = ovl.position_in(x.shape), ovl.output(bins, ovl.int32)
+    ...     ovl.scatter_add(counts, x[pos], 1)
+    ...     return counts
+    >>> ovl.evaluate(histogram([2, 0, 2])).tolist()
+    [1, 0, 2]
+    """
     if not isinstance(out, Tensor) or out.dtype is bool_:
         raise OperatorTypeError(
             f"`scatter_add` adds to an output of a number type, not to {out!r}.", here()

@@ -54,6 +54,12 @@ def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
 
     It works eagerly, in `tf.function` and in `tf.compat.v1` graphs. Each operator acts as a
     TensorFlow op would have where it was applied, so a handle gives the same tensor each time.
+
+    >>> x = tf.Variable([1.0, 2.0])
+    >>> with tf.GradientTape() as tape:
+    ...     y = ovl.as_tensorflow(ovl.stdops.neg(x))
+    >>> y.numpy().tolist(), tape.gradient(y, x).numpy().tolist()
+    ([-1.0, -2.0], [-1.0, -1.0])
     """
     return _host().convert(outs, opt_level)
 
@@ -63,6 +69,14 @@ def load_saved_model(path: str | os.PathLike[str], tags: Any = None, options: An
     """As `tf.saved_model.load`, for a model with ovl_tf ops. It needs none of their source.
 
     The ops are verified, compiled and registered first, with their gradients.
+
+    >>> module = tf.Module()
+    >>> module.negate = tf.function(
+    ...     lambda x: ovl.as_tensorflow(ovl.stdops.neg(x)), input_signature=[tf.TensorSpec([2])]
+    ... )
+    >>> tf.saved_model.save(module, "model")
+    >>> ovl.load_saved_model("model").negate([1.0, 2.0]).numpy().tolist()
+    [-1.0, -2.0]
     """
     from ovl_tf.hosts.tensorflow import loading
 
@@ -75,6 +89,9 @@ def export(source: Any, directory: str | os.PathLike[str]) -> Path:
 
     `source` is a handle, a list of them, or the path of a SavedModel. Returns the library, for
     `tf.load_op_library`.
+
+    >>> handle = ovl.stdops.tanh(tf.TensorSpec([None, 64]))
+    >>> library = ovl.export(handle, "tanh_ops")
     """
     from ovl_tf.hosts.tensorflow.export import write
 
