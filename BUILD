@@ -1,4 +1,4 @@
-# `make test-bazel` builds all of this against the installed TensorFlow. See docs/export.md.
+# `make test-bazel` builds all of this against the installed TensorFlow. See docs/guide/export.md.
 
 package(default_visibility = ["//visibility:public"])
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = {
-    p.stem: p.read_text("utf-8") for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-}
+FILES = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+PAGES = {file.stem: file.read_text("utf-8") for file in FILES}
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NEW_PROCESS = re.compile(r"^In (?:any other|another|a new) process.*:$", re.MULTILINE)
 # What a page takes for granted.
@@ -34,7 +33,12 @@ def test_page(page, tmp_path, monkeypatch):
             runpy.run_path(str(script), run_name="manual")
 
 
+def test_no_page_hides_another_of_its_name():
+    assert len(PAGES) == len(FILES)
+
+
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
+    for page in (ROOT / "CHANGELOG.md", *FILES):
+        prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", prose):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

@@ -1,4 +1,4 @@
-"""What docs/compatibility.md calls public is documented, and stays as it was released.
+"""What docs/reference/compatibility.md calls public is documented, and stays as it was released.
 
 public_api.txt may gain lines, and a signature may gain parameters that have defaults. Nothing else
 in it may change.
@@ -25,7 +25,8 @@ REFERENCE = {
 
 
 def quoted_words(pages):
-    text = "\n".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages.split())
+    files = [next(ROOT.glob(f"docs/*/{page}.md")) for page in pages.split()]
+    text = "\n".join(file.read_text("utf-8") for file in files)
     prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", prose))))
 
@@ -76,7 +77,7 @@ def test_every_public_name_is_in_the_reference(module):
 
 def test_every_command_flag_and_variable_is_in_the_reference(capsys):
     words = {*" ".join(commands(capsys)).split(), *variables()}
-    assert words - quoted_words("installation") == set()
+    assert words - quoted_words("configuration") == set()
 
 
 @pytest.mark.parametrize("name", REFERENCE)

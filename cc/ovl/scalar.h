@@ -1,5 +1,5 @@
 // The language's operations on scalars, for the CPU and for CUDA. Each is defined for every input.
-// simd.h gives the same functions on vectors; docs/math.md states their accuracy.
+// simd.h gives the same functions on vectors; docs/reference/math.md states their accuracy.
 
 #ifndef OVL_SCALAR_H_
 #define OVL_SCALAR_H_

@@ -1,4 +1,7 @@
-"""Holds each math function to the bound in docs/math.md. Run with -s to see the measured errors."""
+"""Holds each math function to the bound in docs/reference/math.md.
+
+Run with -s to see the measured errors.
+"""
 
 import functools
 import re
@@ -23,7 +26,7 @@ SAMPLES = 200_000 if EXHAUSTIVE else 4000
 
 
 def read_bounds():
-    text = (ROOT / "docs" / "math.md").read_text()
+    text = (ROOT / "docs/reference/math.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \| ([\d.]+) \|", text, re.MULTILINE)
     return {
         (name, dtype): float(bound)

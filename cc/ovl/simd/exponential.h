@@ -1,5 +1,5 @@
-// Branch-free exp, sigmoid and tanh on one register of floats or doubles. docs/math.md derives
-// the formulas and says how the polynomials were fitted.
+// Branch-free exp, sigmoid and tanh on one register of floats or doubles.
+// docs/reference/math.md derives the formulas and says how the polynomials were fitted.
 
 #ifndef OVL_SIMD_EXPONENTIAL_H_
 #define OVL_SIMD_EXPONENTIAL_H_

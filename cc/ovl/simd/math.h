@@ -1,4 +1,4 @@
-// The float functions of scalar.h, on vectors. docs/math.md states their accuracy.
+// The float functions of scalar.h, on vectors. docs/reference/math.md states their accuracy.
 
 #ifndef OVL_SIMD_MATH_H_
 #define OVL_SIMD_MATH_H_
