@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # The lower end of the range in pyproject.toml.
 OLDEST_TENSORFLOW := $(shell sed -n 's/.*"tensorflow>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: fuzz setup train test test-bazel test-gpu test-matrix test-oldest test-sanitizers
+.PHONY: docs fuzz setup train test test-bazel test-gpu test-matrix test-oldest test-sanitizers
 .PHONY: lint bench bench-gpu
 
 setup: $(INSTALLED)
@@ -46,6 +46,11 @@ lint: $(INSTALLED)
 	$(BIN)/python -m mypy ovl_tf
 	$(BIN)/lint-imports --no-cache
 
+# The site goes to build/docs.
+docs: $(INSTALLED)
+	$(BIN)/python docs/tools/listings.py
+	$(BIN)/python -m mkdocs build --strict
+
 # Makes glibc keep freed memory, in huge pages, so that the peers reuse it as ovl_tf does.
 REUSE := glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1
 REUSE := $(REUSE):glibc.malloc.trim_threshold=4000000000
@@ -53,7 +58,8 @@ REUSE := $(REUSE):glibc.malloc.trim_threshold=4000000000
 bench: $(INSTALLED)
 	GLIBC_TUNABLES=$(REUSE) $(BIN)/python -m benchmarks $(ARGS)
 
-# These two use $(PYTHON) as it is, so they work offline and without TensorFlow. See docs/gpu.md.
+# These two use $(PYTHON) as it is, so they work offline and without TensorFlow.
+# See docs/guide/gpu.md.
 test-gpu:
 	OVL_TF_REQUIRE_GPU=1 $(PYTHON) -m pytest tests/targets/cuda/test_on_gpu.py $(ARGS)
 

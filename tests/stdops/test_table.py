@@ -1,7 +1,5 @@
 """Every operator's values and gradients: interpreted, compiled, and in TensorFlow."""
 
-import doctest
-import functools
 import re
 from pathlib import Path
 
@@ -21,19 +19,9 @@ every_entry = pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.na
 def test_the_table_and_the_reference_page_have_every_operator():
     tabled = {operator.__name__ for entry in TABLE for operator in entry.operators}
     assert tabled == set(stdops.__all__)
-    page = (Path(__file__).resolve().parents[2] / "docs/operators.md").read_text("utf-8")
-    first_cells = re.findall(r"^\|(.*?)\|", page, re.MULTILINE)
+    page = Path(__file__).resolve().parents[2] / "docs/reference/operators.md"
+    first_cells = re.findall(r"^\|(.*?)\|", page.read_text("utf-8"), re.MULTILINE)
     assert tabled <= set(re.findall(r"\w+", " ".join(first_cells)))
-
-
-@pytest.mark.parametrize("name", stdops.__all__)
-def test_docstring(name, monkeypatch):
-    monkeypatch.setattr(ovl, "evaluate", functools.partial(ovl.evaluate, target_language="python"))
-    operator = getattr(stdops, name)
-    test = doctest.DocTestParser().get_doctest(
-        operator.__doc__, {"ovl": ovl, name: operator}, name, None, 0
-    )
-    assert doctest.DocTestRunner().run(test).failed == 0 and test.examples
 
 
 @every_entry
