@@ -440,3 +440,16 @@ def reordering_under_a_condition(x, pos, y):
 @raises(TypeError, "cannot index a list")
 def array_indexed_by_a_worker(x, pos, y):
     y[pos] = X[pos[0]]  # here
+
+
+@raises(SyntaxError, "`is` cannot tell")
+def identity_of_numbers(x, pos, y):
+    first = x[0]
+    y[pos] = max(first, x[1]) is first  # here
+
+
+@raises(SyntaxError, "left at .* by some workers")
+def iterator_after_a_search(x, pos, y):
+    levels = iter([1, 2, 3])
+    is_found = any(level > x[pos] for level in levels)
+    y[pos] = is_found + sum(levels)  # here

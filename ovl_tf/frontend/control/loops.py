@@ -175,7 +175,11 @@ def _iterator(iterable: Any, carried: Sequence[Holder]) -> Iterator[Any]:
 
 
 def _pull(trace: Trace, iterator: Iterator[Any]) -> Iterator[Any]:
+    start = trace.state.tick()
     while True:
+        if any(block.since > start > block.time for block in trace.blocks):
+            message = f"this iterator was left at {here()} by some workers, and not by others."
+            trace.state.spoilt[id(iterator)] = iterator, message
         trace.pulled.append(iterator.gi_frame if type(iterator) is GeneratorType else None)
         try:
             item = next(iterator)
@@ -249,9 +253,6 @@ class For(_Statement):
             # The blocks that the iterator has open end when it is asked for more.
             if not frame.is_running and not any(b.time > self.exit.time for b in trace.blocks):
                 break
-        if iterator is iterable and any(b.since > self.exit.time for b in trace.blocks):
-            message = f"this iterator was left at {here()} by some workers, and not by others."
-            trace.state.spoilt[id(iterator)] = iterator, message
 
     def _constants(self, numbers: range) -> Iterator[Any]:
         for place, number in enumerate(numbers):

@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Set
 from types import GeneratorType
 from typing import Any
 
+from ovl_tf.frontend.context import current
 from ovl_tf.frontend.control.branches import as_test, connect, is_traced, negate
 from ovl_tf.frontend.control.joins import Choice
 from ovl_tf.frontend.control.loops import Range
 from ovl_tf.frontend.translation import prelude
 from ovl_tf.frontend.translation.adoption import adopt
-from ovl_tf.frontend.values.scalars import Arithmetic
+from ovl_tf.frontend.values.scalars import Arithmetic, Scalar
 from ovl_tf.frontend.values.sizes import Size
 from ovl_tf.frontend.values.tensors import Tensor
+from ovl_tf.frontend.values.typing_rules import as_term
 from ovl_tf.ir.types import bool_
 
 
@@ -39,7 +41,7 @@ def any_of(wanted: bool, tests: Iterable[Any]) -> Any:
 def _are_sequences(left: Any, right: Any) -> bool:
     """Of one kind, and such that Python cannot compare them."""
     is_plain = type(left) is type(right) is list or all(
-        issubclass(type(side), tuple) and type(side).__eq__ is tuple.__eq__
+        issubclass(type(side), tuple) and side.__class__.__eq__ is tuple.__eq__
         for side in (left, right)
     )
     return is_plain and holds_traced([left, right])
@@ -74,7 +76,13 @@ def _is(left: Any, right: Any) -> Any:
     if left is right or not any(issubclass(type(side), Arithmetic) for side in (left, right)):
         return left is right
     is_member = any(isinstance(side, enum.IntEnum | enum.IntFlag) for side in (left, right))
-    return left == right if is_member or (_is_bool(left) and _is_bool(right)) else False
+    if is_member or (_is_bool(left) and _is_bool(right)):
+        return left == right
+    sides = left, right
+    if all(type(side) in (int, float, Scalar) and not _is_bool(side) for side in sides):
+        current().blame(as_term(side).operand for side in sides if type(side) is Scalar)  # type: ignore[union-attr]
+        current().refuse("`is` cannot tell traced numbers apart. Compare them with `==`.")
+    return False
 
 
 def _options(value: Any) -> list[tuple[Any, Any]]:
