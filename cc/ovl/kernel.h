@@ -3,6 +3,7 @@
 #define OVL_KERNEL_H_
 
 #include "ovl/abi.h"
+#include "ovl/gemm/contract.h"
 #include "ovl/launch.h"
 #include "ovl/simd.h"
 #include "ovl/size.h"

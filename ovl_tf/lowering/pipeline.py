@@ -22,6 +22,7 @@ from ovl_tf.lowering.shifts import divide_by_shifting
 from ovl_tf.lowering.split_reduction import split_reductions
 from ovl_tf.lowering.wide_sums import widen_half_sums
 from ovl_tf.transforms.bounds_checks import check_bounds
+from ovl_tf.transforms.fission import split_contractions
 from ovl_tf.transforms.simplify.canonical import simplify
 from ovl_tf.transforms.simplify.dead_code import remove_dead_code
 from ovl_tf.transforms.simplify.flat_views import view_flat
@@ -32,7 +33,6 @@ OPT_LEVELS = (0, 1, 2, 3)
 
 _Pass = Callable[[Program], Program]
 _ON_INDICES: tuple[_Pass, ...] = (
-    simplify,
     store_lone_terms,
     widen_half_sums,
     desugar,
@@ -72,7 +72,9 @@ def check_opt_level(opt_level: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def lower(source: Program, opt_level: int) -> Lowered:
-    indexed = _run(_ON_INDICES, source)
+    # Contractions regroup their sums.
+    first: tuple[_Pass, ...] = (simplify, split_contractions) if opt_level >= 2 else (simplify,)
+    indexed = _run(first + _ON_INDICES, source)
     uncontended, scattered = uncontended_sums(indexed), scattered_sums(indexed)
     contests, sums = contests_of(indexed), LongSums(indexed)
 

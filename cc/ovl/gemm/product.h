@@ -2,7 +2,7 @@
 #ifndef OVL_GEMM_PRODUCT_H_
 #define OVL_GEMM_PRODUCT_H_
 
-#include "ovl/simd.h"
+#include "ovl/gemm/tile.h"
 
 namespace ovl::recurrence {
 namespace {
@@ -33,11 +33,9 @@ struct Matrix {
   operator Matrix<const T>() const { return {data, row_stride, run_length, run_stride}; }
 };
 
-// A tile of the result stays in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
-constexpr int kTileRows = 6;
-constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 2;
-template <class T>
-constexpr int kLanesOf = kVectorBytes / sizeof(T);
+using gemm::kLanesOf;
+using gemm::kPanelVectors;
+using gemm::kTileRows;
 template <class T>
 constexpr int kPanelColumns = kPanelVectors * kLanesOf<T>;
 
@@ -165,28 +163,20 @@ __attribute__((noinline)) void multiply_tile(const Tile<T>& tile) {
       if (v * kVectorBytes % 64 == 0) __builtin_prefetch(tile.result[r] + tile.column + v * kLanes);
     }
   }
-  const T* right = tile.right;
-  const char* ahead = tile.ahead;
-  const int64_t depth = tile.depth, panel_stride = tile.panel_stride, ahead_step = tile.ahead_step;
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k, right += kPanelColumns<T>, ahead += ahead_step) {
-    if constexpr (Panels == 1) __builtin_prefetch(ahead);
-    V factors[kVectors];
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) {
-      const T* const place = right + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes;
-      factors[v] = load<kLanes>(place, All{});
-    }
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-      const V scale = splat<kLanes>(left[r][k]);
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        sums[r][v].raw = reg::multiply_add(scale.raw, factors[v].raw, sums[r][v].raw);
-      }
-      asm volatile("");  // a compiler that loads later rows' factors early runs out of registers
-    }
-  }
+  const T* const right = tile.right;
+  const char* const ahead = tile.ahead;
+  const int64_t panel_stride = tile.panel_stride, ahead_step = tile.ahead_step;
+  gemm::run_tile(
+      sums, tile.depth,
+      [&](int64_t k, int r) __attribute__((always_inline)) { return splat<kLanes>(left[r][k]); },
+      [&](int64_t k, int v) __attribute__((always_inline)) {
+        if (Panels == 1 && v == 0) __builtin_prefetch(ahead + k * ahead_step);
+        const T* const row = right + k * kPanelColumns<T> + v / kPanelVectors * panel_stride;
+        return load<kLanes>(row + v % kPanelVectors * kLanes, All{});
+      },
+      [](V sum, V a, V b, int, int) __attribute__((always_inline)) {
+        return gemm::multiply_add(a, b, sum);
+      });
   const bool is_edge = tile.columns_left < kVectors * kLanes;
   const bool adds = !is_edge && (tile.addend.is_result || tile.addend.bias != nullptr);
   T spare[Rows * kVectors * kLanes];

@@ -11,10 +11,13 @@ from dataclasses import dataclass, field, replace
 
 from ovl_tf.analysis.cost import extent, title_of, trip_count
 from ovl_tf.analysis.coverage import overwritten_locals
+from ovl_tf.analysis.dependence import Accumulator
 from ovl_tf.analysis.store_order import Order
 from ovl_tf.ir import dims
-from ovl_tf.ir.nodes import Buffer, Kernel, Loop, dim_operand
+from ovl_tf.ir import primitives as p
+from ovl_tf.ir.nodes import Buffer, Check, Kernel, Loop, dim_operand, stored_buffers, walk
 from ovl_tf.targets.cpu.blocked_sums import ALONE, IN_LANES, in_blocks
+from ovl_tf.targets.cpu.contraction import Blocked, Product, block_contraction
 from ovl_tf.targets.cpu.loop_partitioning import Interior, interior_of
 from ovl_tf.targets.cpu.packing import pack_rows
 from ovl_tf.targets.cpu.prefetch import fetching_next_rows
@@ -34,6 +37,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     interior: tuple[Interior, Region] | None = None  # if so, `workers` is for the edges alone
     unfilled: set[Buffer] = field(default_factory=set)  # local tensors whose fill is never read
+    originals: dict[Check, Check] = field(default_factory=dict)  # of checks that were copied
+    products: dict[Loop, Product] = field(default_factory=dict)
     order: Order | None = None  # if workers may store to the same element
     is_tiled: bool = False  # each worker of `kernel` runs a tile of the original ones
     is_jammed: bool = False  # each worker of `kernel` runs several rows, which share their loads
@@ -46,6 +51,8 @@ def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> P
     if opt_level < 1:
         return Plan(kernel, notes=["not vectorised: opt_level is 0"])
     obstacle = obstacle_in(kernel.body) if kernel.grid else "there is only one"
+    if opt_level >= 2 and not obstacle and (blocked := block_contraction(kernel)):
+        return _in_blocks_and_tiles(blocked)
     kernel = with_stores_along_last_axis(kernel)
     if not obstacle and (tiled := tile(kernel)):
         loops = {s: region_of(s.body, s.index, trip_count(s), {})[0] for s in tiled.loops}
@@ -56,6 +63,23 @@ def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> P
     if jammed is not kernel:
         plan.notes.append(f"{ROWS} rows of workers share their loads")
     return replace(plan, is_jammed=jammed is not kernel)
+
+
+def _in_blocks_and_tiles(blocked: Blocked) -> Plan:
+    loops = {}
+    for s in walk(blocked.kernel.body):
+        if isinstance(s, Loop) and s.index in blocked.vector_loops:
+            is_checked = blocked.is_sound in stored_buffers(s.body)
+            carried = {blocked.is_sound: Accumulator(p.AND)} if is_checked else {}
+            loops[s] = region_of(s.body, s.index, trip_count(s), carried)[0]
+    return Plan(
+        blocked.kernel,
+        loops=loops,
+        notes=["it is a contraction, blocked for the caches and the registers"],
+        unfilled=blocked.buffers,
+        originals=blocked.originals,
+        products=blocked.products,
+    )
 
 
 def _in_order(kernel: Kernel, opt_level: int, order: Order) -> Plan:

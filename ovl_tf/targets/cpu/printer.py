@@ -12,6 +12,7 @@ from ovl_tf.targets.common.spelling import c_type
 from ovl_tf.targets.common.statements import Interface, ScalarPrinter, Source
 from ovl_tf.targets.cpu.loop_partitioning import Interior
 from ovl_tf.targets.cpu.plan import Plan
+from ovl_tf.targets.cpu.product_printer import print_product
 from ovl_tf.targets.cpu.vector_printer import MOST_LANES, VectorPrinter, lane_count
 from ovl_tf.targets.cpu.vectorize import Region
 
@@ -23,9 +24,11 @@ class _WorkerPrinter(ScalarPrinter):
 
     def __init__(self, source: Source, interface: Interface, plan: Plan) -> None:
         super().__init__(source, interface)
-        self._regions = plan.loops
+        self._regions, self._products = plan.loops, plan.products
 
     def loop(self, loop: Loop) -> None:
+        if loop in self._products:
+            return print_product(self, self._products[loop])
         if loop not in self._regions:
             return super().loop(loop)
         with self.writer.block():
@@ -37,6 +40,7 @@ class CpuKernel:
     def __init__(self, source: Source, lowered: Lowered, plan: Plan) -> None:
         self._source, self._writer, self._spelling = source, source.writer, source.spelling
         self._plan, self._kernel = plan, plan.kernel
+        source.report_as(plan.originals)
         sizes = plan.interior[0].sizes if plan.interior else ()
         self._interface = Interface(
             plan.kernel, lowered.program, source.spelling, sizes, plan.unfilled, lowered.scattered

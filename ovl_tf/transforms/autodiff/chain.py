@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
+from ovl_tf.analysis.contractions import contractions_in
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.graph import (
@@ -17,10 +19,14 @@ from ovl_tf.ir.graph import (
     Step,
     unpaired,
 )
-from ovl_tf.ir.nodes import Buffer, Const, Kernel, Operand, Program, Requirement, Role, Value
+from ovl_tf.ir.nodes import Buffer, Const, Kernel, Load, Operand, Program, Requirement, Role, Value
 from ovl_tf.ir.types import DType, int64
-from ovl_tf.transforms.autodiff.derive import derive
+from ovl_tf.transforms.autodiff.derive import derive, derive_by_gathering
+from ovl_tf.transforms.autodiff.regrid import regridded
 from ovl_tf.transforms.builder import Builder
+from ovl_tf.transforms.fission import as_steps, whole_sum
+from ovl_tf.transforms.signatures import inputs_read
+from ovl_tf.transforms.simplify.canonical import simplify, with_signature_of
 
 Flags = tuple[bool, ...]
 
@@ -41,7 +47,8 @@ def gradient_of(
     if not any(wanted) or not any(b.dtype.is_float for b in program.outputs):
         return Graph((), (None,) * len(wanted))
     if rule is None:
-        return derive(program, wanted, given, is_serial)
+        by_parts = None if is_serial else _by_contractions(program, wanted, given)
+        return by_parts or derive(program, wanted, given, is_serial)
     if isinstance(rule, Composite):
         return backward(rule.members, wanted, given, is_serial)
     if isinstance(rule.graph, Exception):
@@ -50,8 +57,37 @@ def gradient_of(
     return Graph(rule.graph.steps, tuple(outputs)).pruned()
 
 
-def backward(graph: Graph, wanted: Flags, given: Flags, is_serial: bool = False) -> Graph:
-    """As `gradient_of`, for a graph. It computes again the results that it needs."""
+@functools.lru_cache(maxsize=256)
+def _by_contractions(program: Program, wanted: Flags, given: Flags) -> Graph | None:
+    """The gradient of a contraction is made of contractions, once it is a kernel of its own."""
+    if (parts := as_steps(program)) is not None:
+        return backward(parts, wanted, given, gives_zeros=True)
+    if len(program.kernels) != 1 or not any(given):
+        return None
+    tidy = with_signature_of(program, simplify(program))
+    listing, found = contractions_in(tidy.kernels[0])
+    whole = whole_sum(listing) if listing and found else None
+    if listing is None or whole is None or whole[0].primitive is not p.ADD:
+        return None
+    arguments = tuple(map(Argument, range(len(program.inputs))))
+    chain = _Chain(Graph((Step(program, arguments, unpaired),), ()), is_serial=False)
+    every = list(map(Argument, range(len(wanted) + len(given))))
+    for load in listing.behind([whole[0].term]):
+        if isinstance(load, Load) and wanted[number := program.inputs.index(load.buffer)]:
+            terms = replace(tidy, kernels=(regridded(listing, *whole, load),))
+            gradient = derive_by_gathering(terms, [x == number for x in range(len(wanted))], given)
+            share = gradient.inline(every, chain.steps)[number]
+            chain.shares.setdefault(Argument(number), []).extend(filter(None, [share]))
+    return chain.gradients(wanted, gives_zeros=True)
+
+
+def backward(
+    graph: Graph, wanted: Flags, given: Flags, is_serial: bool = False, gives_zeros: bool = False
+) -> Graph:
+    """As `gradient_of`, for a graph. It computes again the results that it needs.
+
+    With `gives_zeros`, an input that only lends its sizes to a step gets no share from that.
+    """
     active: set[Source] = {Argument(k) for k, is_wanted in enumerate(wanted) if is_wanted}
     for number, step in enumerate(graph.steps):
         if not active.isdisjoint(step.inputs):
@@ -62,9 +98,12 @@ def backward(graph: Graph, wanted: Flags, given: Flags, is_serial: bool = False)
         if given[number] and source is not None and source in active:
             chain.shares.setdefault(source, []).append(Argument(len(wanted) + number))
     for number in reversed(range(len(graph.steps))):
-        chain.reverse(number, tuple(source in active for source in graph.steps[number].inputs))
-    gradients = tuple(chain.total(Argument(number)) for number in range(len(wanted)))
-    return Graph(tuple(chain.steps), gradients).pruned()
+        step = graph.steps[number]
+        flags = [source in active for source in step.inputs]
+        if gives_zeros:
+            flags = [a and b for a, b in zip(flags, inputs_read(step.program), strict=True)]
+        chain.reverse(number, tuple(flags))
+    return chain.gradients(wanted, gives_zeros)
 
 
 class _Chain:
@@ -100,6 +139,13 @@ class _Chain:
         for source, share in zip(step.inputs, shares, strict=True):
             if share is not None:
                 self.shares.setdefault(source, []).append(share)
+
+    def gradients(self, wanted: Flags, gives_zeros: bool) -> Graph:
+        totals = [self.total(Argument(number)) for number in range(len(wanted))]
+        for number, total in enumerate(totals):
+            if total is None and gives_zeros and wanted[number]:
+                totals[number] = self._combine([], Argument(number))
+        return Graph(tuple(self.steps), tuple(totals)).pruned()
 
     def total(self, source: Source) -> Source | None:
         shares = self.shares.get(source, [])

@@ -12,14 +12,13 @@ from ovl_tf.analysis.affine import values_in
 from ovl_tf.analysis.cost import work_per_worker
 from ovl_tf.errors import GradientError
 from ovl_tf.ir import dims
-from ovl_tf.ir.dims import Shape, Symbol
+from ovl_tf.ir.dims import Shape
 from ovl_tf.ir.graph import Argument, Graph, Result, Source, Step, unpaired
 from ovl_tf.ir.nodes import (
     MAX_DEPTH,
     Buffer,
     Kernel,
     Program,
-    Requirement,
     Role,
     Value,
     nesting_depth,
@@ -32,6 +31,7 @@ from ovl_tf.transforms.autodiff.last_stores import Tickets, store_once_per_worke
 from ovl_tf.transforms.autodiff.reverse import ReverseSweep
 from ovl_tf.transforms.bounds_checks import decide_ranges
 from ovl_tf.transforms.rewriter import KernelRewriter
+from ovl_tf.transforms.signatures import program_of
 from ovl_tf.transforms.simplify.canonical import simplify, with_signature_of
 from ovl_tf.transforms.simplify.dead_code import prune, remove_dead_code
 from ovl_tf.transforms.simplify.flat_views import view_flat
@@ -57,6 +57,11 @@ def derive(
     return _Derivation(program, wanted, given).graph(is_serial)
 
 
+def derive_by_gathering(program: Program, wanted: Sequence[bool], given: Sequence[bool]) -> Graph:
+    """For workers that each add one term, and so are too many to keep anything for each."""
+    return _Derivation(program, wanted, given).graph(is_serial=False, may_keep_shares=False)
+
+
 class _Derivation:
     def __init__(self, source: Program, wanted: Sequence[bool], given: Sequence[bool]) -> None:
         self._source = source
@@ -76,10 +81,11 @@ class _Derivation:
                 )
                 self._sources[seed] = Argument(len(program.inputs) + number)
 
-    def graph(self, is_serial: bool) -> Graph:
+    def graph(self, is_serial: bool, may_keep_shares: bool = True) -> Graph:
         kernel = self._with_single_stores(self._program.kernels[0])
         accesses = accesses_of(kernel)
-        is_heavy = dims.typical(work_per_worker(kernel.body)) > _MAX_REPEATED_WORK
+        work = dims.typical(work_per_worker(kernel.body))
+        is_heavy = may_keep_shares and work > _MAX_REPEATED_WORK
         gradients = {b: replace(b, name=f"d_{b.name}", role=Role.OUTPUT) for b in self._wanted}
         # An input that is broadcast along some axes gets a kernel that loops over those.
         groups: dict[_Axes, dict[Buffer, Target]] = defaultdict(dict)
@@ -170,20 +176,7 @@ class _Derivation:
             raise GradientError(
                 f"the gradient of operator '{source.name}' nests too deep to derive."
             )
-        copy = KernelRewriter()
-        copy.buffers.update(zip(self._program.inputs, source.inputs, strict=True))
-        requirements, touched = list(source.requirements), accesses_of(kernel)
-        for buffer in self._sources:
-            if buffer in touched and buffer not in copy.buffers:
-                copy.buffers[buffer] = _as_input(buffer, len(copy.buffers), requirements)
-        read = dict(copy.buffers)
-        program = Program(
-            name,
-            tuple(read.values()),
-            tuple(outputs),
-            (copy.kernel(replace(kernel, name=name)),),
-            tuple(requirements),
-        )
+        program, read = program_of(source, replace(kernel, name=name), self._sources, outputs)
         program = _tidied(program)
         self._steps.append(Step(program, tuple(self._sources[b] for b in read), unpaired))
         self._sources.update((b, Result(len(self._steps) - 1, k)) for k, b in enumerate(outputs))
@@ -199,19 +192,6 @@ def _one_to_one(program: Program) -> set[Buffer]:
     viewed = accesses_of(flat.kernels[0])
     pairs = zip(program.buffers, flat.buffers, strict=True)
     return {buffer for buffer, view in pairs if buffer in lone and touch_each_once(viewed[view])}
-
-
-def _as_input(buffer: Buffer, number: int, requirements: list[Requirement]) -> Buffer:
-    """The buffer with sizes of its own, which `requirements` then tie to its shape."""
-    shape = tuple(
-        size if isinstance(size, int) else dims.of(Symbol(number, axis))
-        for axis, size in enumerate(buffer.shape)
-    )
-    message = f"`{buffer.name}` must have the shape of the output it belongs to"
-    for own, size in zip(shape, buffer.shape, strict=True):
-        if own != size:
-            requirements.append(Requirement(own, "==", size, message))
-    return Buffer(buffer.name, buffer.dtype, shape, Role.INPUT)
 
 
 def _tidied(program: Program) -> Program:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ovl_tf.analysis.dependence import reduction_of
+from ovl_tf.analysis.loop_bounds import loop_bounds, settled_loads
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.nodes import (
     Allocate,
@@ -34,9 +35,7 @@ from ovl_tf.transforms.autodiff.tapes import (
     ForwardSweep,
     Tape,
     Tapes,
-    loop_bounds,
     outer_locals,
-    settled_loads,
 )
 from ovl_tf.transforms.rewriter import KernelRewriter
 from ovl_tf.transforms.terms import Term, each_index, repeat

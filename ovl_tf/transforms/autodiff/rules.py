@@ -41,6 +41,11 @@ def pull_back(
     if primitive is p.SCALE:
         first, second = arguments
         return [Adjoint(seed.scale(second).operand, True), Adjoint(first.scale(seed).operand, True)]
+    if primitive is p.MULTIPLY and statement.arguments[0] is statement.arguments[1]:
+        return [
+            Adjoint(_times(seed + seed, arguments[0].operand, may_be_unused), may_be_unused),
+            None,
+        ]
     assert primitive.partials is not None, primitive
     partials = primitive.partials(result, *arguments)
     return [

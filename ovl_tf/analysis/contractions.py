@@ -1,0 +1,53 @@
+"""Finds the reductions whose operands each ignore some axis, as those of a matrix product do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ovl_tf.analysis.cost import extent
+from ovl_tf.analysis.reductions import Listing, Reduction
+from ovl_tf.ir import dims
+from ovl_tf.ir.nodes import Kernel, Load, Loop, Value, walk
+
+# With fewer rows, columns or terms than this, copying the operands costs more than it saves.
+_FEWEST = 8
+_LEAST_WORK = 1 << 12
+
+
+class Contraction(NamedTuple):
+    """No operand depends both on a row and on a column. Any other axis is a batch."""
+
+    reduction: Reduction
+    rows: list[Value]
+    columns: list[Value]
+
+
+def contractions_in(kernel: Kernel) -> tuple[Listing | None, list[Contraction]]:
+    """In the order of their loops."""
+    if not any(isinstance(s, Loop) for s in walk(kernel.body)):
+        return None, []
+    listing = Listing(kernel)
+    found = (_contraction(listing, reduction) for reduction in listing.reductions())
+    return listing, [each for each in found if each is not None][::-1]
+
+
+def _contraction(listing: Listing, reduction: Reduction) -> Contraction | None:
+    def size(axes: Iterable[Value]) -> int:
+        return extent(dims.product(listing.counts[axis] for axis in axes))
+
+    summed = set(reduction.summed)
+    loads = (s for s in listing.behind(reduction.operands) if isinstance(s, Load))
+    reads = [used for load in loads if (used := listing.counters(load.result)) & summed]
+    groups: dict[frozenset[int], list[Value]] = defaultdict(list)
+    for axis in (*listing.kernel.position, *reduction.kept):
+        groups[frozenset(k for k, used in enumerate(reads) if axis in used)].append(axis)
+    groups.pop(frozenset(), None)
+    pairs = [(groups[a], groups[b]) for a in groups for b in groups if a.isdisjoint(b)]
+    if not pairs:
+        return None
+    rows, columns = max(pairs, key=lambda pair: size(pair[0]) * size(pair[1]))
+    sizes = size(rows), size(columns), size(summed)
+    is_worth_it = min(sizes) >= _FEWEST and sizes[0] * sizes[1] * sizes[2] >= _LEAST_WORK
+    return Contraction(reduction, rows, columns) if is_worth_it else None

@@ -1,0 +1,220 @@
+"""Gives each contraction a kernel of its own, whose grid has an axis for every result.
+
+There it can be blocked as a matrix product is, and its gradient is made of contractions too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ovl_tf.analysis.contractions import contractions_in
+from ovl_tf.analysis.loop_bounds import settled_loads
+from ovl_tf.analysis.reductions import Listing, Reduction
+from ovl_tf.ir import dims
+from ovl_tf.ir import primitives as p
+from ovl_tf.ir.dims import Shape
+from ovl_tf.ir.graph import Argument, Graph, Result, Source, Step, unpaired
+from ovl_tf.ir.nodes import (
+    Allocate,
+    Buffer,
+    Check,
+    Const,
+    Kernel,
+    Load,
+    Loop,
+    Operand,
+    Program,
+    Role,
+    Statement,
+    Store,
+    Value,
+    stored_buffers,
+    walk,
+)
+from ovl_tf.ir.types import int64
+from ovl_tf.ir.verify import verify
+from ovl_tf.transforms.builder import Builder
+from ovl_tf.transforms.rewriter import KernelRewriter
+from ovl_tf.transforms.signatures import program_of
+from ovl_tf.transforms.simplify.canonical import simplify, with_signature_of
+from ovl_tf.transforms.simplify.dead_code import prune
+from ovl_tf.transforms.slices import Slice
+from ovl_tf.transforms.terms import each_index
+
+# A temporary may be this many times the size of the op's tensors, or else this many elements.
+_MOST_GROWTH, _SMALL = 4, 1 << 22
+_MAX_KERNELS = 16
+
+
+def split_contractions(program: Program, keeps_last: bool = True) -> Program:
+    """With `keeps_last`, one that a target can block where it stands keeps the work after it."""
+    if len(program.kernels) != 1:
+        return program
+    (kernel,), kernels, scratch = program.kernels, [], list(program.scratch)
+    while len(kernels) < _MAX_KERNELS:
+        listing, found = contractions_in(kernel)
+        if listing is None or whole_sum(listing) or not found:
+            break
+        if keeps_last and len(found) == 1 and stands_alone(listing, found[0].reduction):
+            break
+        reduction = next((c.reduction for c in found if _can_move(program, listing, c[0])), None)
+        if reduction is None:
+            break
+        locals_ = [*dict.fromkeys(load.buffer for load in listing.local_loads(reduction))]
+        first, kernel = _share(kernel, locals_) if locals_ else _lift(listing, reduction)
+        kernels.append(first)
+        scratch += (b for b in stored_buffers(first.body) if b.role is Role.SCRATCH)
+    if not kernels:
+        return program
+    return replace(program, kernels=(*kernels, kernel), scratch=tuple(scratch))
+
+
+@functools.lru_cache(maxsize=256)
+def as_steps(source: Program) -> Graph | None:
+    """The program as a graph with each contraction in a step of its own, if that is several."""
+    if not any(isinstance(s, Loop) for kernel in source.kernels for s in walk(kernel.body)):
+        return None
+    program = split_contractions(with_signature_of(source, simplify(source)), keeps_last=False)
+    if len(program.kernels) == len(source.kernels):
+        return None
+    sources: dict[Buffer, Source] = {b: Argument(k) for k, b in enumerate(program.inputs)}
+    steps = []
+    for kernel in program.kernels:
+        made = [b for b in stored_buffers(kernel.body) if b.role is Role.SCRATCH]
+        outputs = made or program.outputs
+        step, read = program_of(source, kernel, sources, outputs)
+        steps.append(Step(verify(step), tuple(sources[b] for b in read), unpaired))
+        sources.update((b, Result(len(steps) - 1, k)) for k, b in enumerate(outputs))
+    return Graph(tuple(steps), tuple(sources[b] for b in program.outputs))
+
+
+def stands_alone(listing: Listing, reduction: Reduction) -> bool:
+    """Whether it is one number for each worker, and its loops do nothing else."""
+    changed = stored_buffers(reduction.nest[0].body)
+    own = {s.buffer for s in walk(reduction.nest[0].body) if isinstance(s, Allocate)}
+    is_all = changed.keys() - own == {reduction.target}
+    return is_all and not reduction.kept and not listing.local_loads(reduction)
+
+
+def whole_sum(listing: Listing) -> tuple[Reduction, Store] | None:
+    """The sum and its store, if each worker only stores one sum in an element of its own."""
+    shared = [s for s in listing.places if isinstance(s, Store) and s.buffer.role is not Role.LOCAL]
+    if len(shared) != 1 or listing.checks:
+        return None
+    (store,), position = shared, listing.kernel.position
+    load = listing.definitions.get(store.value)
+    own = [index for index, n in zip(position, listing.kernel.grid, strict=True) if n != 1]
+    if not isinstance(load, Load) or not set(own) <= set(store.index):
+        return None
+    for reduction in listing.reductions():
+        match listing.uses[reduction.target]:
+            case [Allocate(fill=Const() as fill), Load(), Store(), last] if last is load:
+                is_from_nothing = reduction.primitive is not p.ADD or fill.value == 0
+                is_outermost = listing.places[store][1:] == listing.places[load][1:] == ((), ())
+                if is_from_nothing and is_outermost and stands_alone(listing, reduction):
+                    return reduction, store
+    return None
+
+
+def _can_move(program: Program, listing: Listing, reduction: Reduction) -> bool:
+    """An earlier check may be what keeps its loads in range."""
+    end, grid = listing.places[reduction.store].order, listing.kernel.grid
+    if any(listing.places[check].order < end for check in listing.checks):
+        return False
+    shapes = [_shape_of(listing, reduction)]
+    shapes += ((*grid, *load.buffer.shape) for load in listing.local_loads(reduction))
+    room = _MOST_GROWTH * sum(dims.product(b.shape) for b in (*program.inputs, *program.outputs))
+    sizes = map(dims.product, shapes)
+    return all(dims.is_nonnegative(room - n) or dims.is_nonnegative(_SMALL - n) for n in sizes)
+
+
+def _shape_of(listing: Listing, reduction: Reduction) -> Shape:
+    return *listing.kernel.grid, *(dims.maximum(listing.counts[k], 0) for k in reduction.kept)
+
+
+def _lift(listing: Listing, reduction: Reduction) -> tuple[Kernel, Kernel]:
+    kernel, target, builder = listing.kernel, reduction.target, Builder()
+    axes = *kernel.position, *reduction.kept
+    results = Buffer(target.name, target.dtype, _shape_of(listing, reduction), Role.SCRATCH)
+    position = tuple(Value(int64, axis.name) for axis in axes)
+    with builder.block() as body:
+        total = builder.variable(reduction.identity(), target.name)
+        with each_index(builder, [listing.counts[k] for k in reduction.summed]) as indices:
+            counters = zip((*axes, *reduction.summed), position + indices, strict=True)
+            copy = Slice(listing, builder, dict(counters))
+            with copy.under(reduction.guards):
+                combine = p.SUBTRACT if reduction.is_negated else reduction.primitive
+                term = copy.value(reduction.term)
+                builder.store(total, (), builder.compute(combine, builder.load(total), term))
+        builder.store(results, position, builder.load(total))
+    first = Kernel(kernel.name, results.shape, position, tuple(body))
+    return first, prune(_WithResults(listing, reduction, results).kernel(kernel))
+
+
+class _WithResults(KernelRewriter):
+    def __init__(self, listing: Listing, reduction: Reduction, results: Buffer) -> None:
+        super().__init__()
+        self._listing, self._reduction, self._results = listing, reduction, results
+
+    def store(self, store: Store) -> None:
+        if store is not self._reduction.store:
+            super().store(store)
+
+    def loop(self, loop: Loop) -> None:
+        super().loop(loop)
+        reduction, builder = self._reduction, self.builder
+        if loop is reduction.nest[0]:
+            own = reduction.kept[len(reduction.around) :]
+            with each_index(builder, [self._listing.counts[k] for k in own]) as indices:
+                self.values.update(zip(own, indices, strict=True))
+                axes = self.operands((*self._listing.kernel.position, *reduction.kept))
+                index = tuple(map(self._again, reduction.store.index))
+                target = self.buffers[reduction.target]
+                both = builder.load(target, index), builder.load(self._results, axes)
+                builder.store(target, index, builder.compute(reduction.primitive, *both))
+
+    def _again(self, operand: Operand) -> Operand:
+        """It is the same all through the nest, but may have been computed inside."""
+        listing, nest = self._listing, self._reduction.nest[0]
+        for statement in listing.behind([operand]):
+            if nest in listing.places[statement].loops:
+                self.statement(statement)
+        return self.operand(operand)
+
+
+def _share(kernel: Kernel, locals_: Sequence[Buffer]) -> tuple[Kernel, Kernel]:
+    """A kernel that only works out these local buffers, and one that reads what that has stored."""
+    shared = {b: Buffer(b.name, b.dtype, (*kernel.grid, *b.shape), Role.SCRATCH) for b in locals_}
+    return prune(_Storing(shared).kernel(kernel)), prune(_Reading(kernel, shared).kernel(kernel))
+
+
+class _Storing(KernelRewriter):
+    def __init__(self, shared: dict[Buffer, Buffer]) -> None:
+        super().__init__()
+        self._shared = shared
+
+    def statement(self, statement: Statement) -> None:
+        is_result = isinstance(statement, Store) and statement.buffer.role is not Role.LOCAL
+        if not is_result and not isinstance(statement, Check):
+            super().statement(statement)
+
+    def body(self, kernel: Kernel) -> None:
+        super().body(kernel)
+        for local, shared in self._shared.items():
+            with each_index(self.builder, local.shape) as index:
+                value = self.builder.load(self.buffers[local], index)
+                self.builder.store(shared, (*self.operands(kernel.position), *index), value)
+
+
+class _Reading(KernelRewriter):
+    def __init__(self, kernel: Kernel, shared: dict[Buffer, Buffer]) -> None:
+        super().__init__()
+        self._position, self._shared = kernel.position, shared
+        self._settled = settled_loads(kernel.body)
+
+    def element(self, access: Load | Store) -> tuple[Buffer, tuple[Operand, ...]]:
+        if access.buffer in self._shared and access in self._settled:
+            return self._shared[access.buffer], self.operands((*self._position, *access.index))
+        return super().element(access)
