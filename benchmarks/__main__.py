@@ -6,8 +6,8 @@ import os
 
 from ovl_tf.runtime import cpu
 
-WITH_ROWS = ("kernels", "stdops", "growth", "passes")
-NAMES = ("cell", "latency", "gradients", "examples", "recurrent", "scaling", "twins", *WITH_ROWS)
+WITH_ROWS = ("kernels", "stdops", "recurrent", "growth", "passes")
+NAMES = ("cell", "latency", "gradients", "examples", "scaling", "twins", *WITH_ROWS)
 
 
 def chosen() -> dict[str, list[str]]:

@@ -3,6 +3,7 @@
 import importlib.util
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import ovl_tf as ovl
+from benchmarks.rows import row_parser
 from benchmarks.timing import Run, in_turns, normal
 from ovl_tf.runtime import cpu
 
@@ -23,6 +25,8 @@ SHAPES = (
     (1, 100, 256, 256),
     (32, 50, 77, 123),
 )
+STEPS = (1, 1, 64, 64), (1, 1, 512, 1024), (8, 1, 512, 1024), (32, 1, 512, 1024), (64, 1, 256, 256)
+HAS_PEERS = all(map(importlib.util.find_spec, ("torch", "onnx", "onnxruntime")))
 
 
 class LayerNormCell(keras.layers.Layer):
@@ -67,11 +71,11 @@ def layer_run(layer: Any, x: Any, dy: Any, training: bool, xla: bool = False) ->
     return lambda: run(x, dy)
 
 
-def torch_run(x: Any, dy: Any, training: bool) -> Run:
+def torch_run(kind: str, x: Any, dy: Any, training: bool) -> Run:
     import torch
 
     torch.set_num_threads(cpu.thread_count())
-    layer = torch.nn.LSTM(x.shape[2], dy.shape[2])  # time first, which suits it best
+    layer = getattr(torch.nn, kind)(x.shape[2], dy.shape[2])  # time first, which suits it best
     x, dy = (torch.tensor(t.numpy()).transpose(0, 1).contiguous() for t in (x, dy))
     x.requires_grad_()
 
@@ -81,6 +85,32 @@ def torch_run(x: Any, dy: Any, training: bool) -> Run:
             return torch.autograd.grad(y, [x, *layer.parameters()], dy) if training else y
 
     return run
+
+
+def onnx_run(kind: str, x: Any, units: int) -> Run:
+    """Its weights are constants of the model, so it packs them once."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    width, rng = {"LSTM": 4, "GRU": 3}[kind] * units, np.random.default_rng(0)
+    shapes = {"W": (1, width, x.shape[2]), "R": (1, width, units), "B": (1, 2 * width)}
+    weights = [
+        numpy_helper.from_array(rng.uniform(-0.05, 0.05, shape).astype(np.float32), name)
+        for name, shape in shapes.items()
+    ]
+    options = {"linear_before_reset": 1} if kind == "GRU" else {}
+    node = helper.make_node(kind, ["X", *shapes], ["Y"], hidden_size=units, **options)
+    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "XY")
+    model = helper.make_model(
+        helper.make_graph([node], kind, *ends, weights),
+        opset_imports=[helper.make_opsetid("", 14)],
+        ir_version=8,
+    )
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = cpu.thread_count()
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    inputs = {"X": np.ascontiguousarray(np.transpose(x, (1, 0, 2)))}
+    return lambda: session.run(None, inputs)
 
 
 def product_run(x: Any, units: int, training: bool) -> Run:
@@ -111,30 +141,46 @@ def peers(kind: str, shape: tuple[int, ...], training: bool) -> dict[str, Run]:
         "Keras": layer_run(theirs, x, dy, training),
         "XLA": layer_run(theirs, x, dy, training, xla=True),
     }
-    if kind == "LSTM":
+    if kind == "LSTM" and steps > 1:
         runs["products"] = product_run(x, units, training)
-        if importlib.util.find_spec("torch"):
-            runs["PyTorch"] = torch_run(x, dy, training)
+    if kind in ("LSTM", "GRU") and HAS_PEERS:
+        runs["PyTorch"] = torch_run(kind, x, dy, training)
+        if not training:
+            runs["ONNX"] = onnx_run(kind, x, units)
     return runs
 
 
-def main() -> None:
-    if not importlib.util.find_spec("torch"):
-        print('  PyTorch is left out: pip install ".[bench]"')
-    for kind, training in (
-        ("LSTM", True),
-        ("LSTM", False),
-        ("GRU", True),
-        ("layer-norm LSTM", True),
-    ):
-        print(f"  {kind}, {'training' if training else 'inference'}: each peer's time over ours")
-        ratios = defaultdict(list)
-        for shape in SHAPES:
-            times = in_turns(peers(kind, shape, training), rounds=5, pause=0.15)
-            ours, times["Keras"] = times.pop("ovl_tf"), min(times["Keras"], times.pop("XLA"))
-            for name, seconds in times.items():
-                ratios[name].append(seconds / ours)
-            row = "".join(f"  {name} {values[-1]:5.2f}x" for name, values in ratios.items())
-            print(f"    {shape!s:<20}{ours * 1e3:8.2f} ms{row}", flush=True)
-        row = "".join(f"  {n} {statistics.geometric_mean(v):5.2f}x" for n, v in ratios.items())
-        print(f"    {'geometric mean':<31}{row}")
+def table(kind: str, training: bool, shapes: Sequence[tuple[int, ...]]) -> None:
+    print(f"  {kind}, {'training' if training else 'inference'}: each peer's time over ours")
+    ratios = defaultdict(list)
+    for shape in shapes:
+        times = in_turns(peers(kind, shape, training), rounds=5, pause=0.15)
+        ours, times["Keras"] = times.pop("ovl_tf"), min(times["Keras"], times.pop("XLA"))
+        if "ONNX" in times:
+            times["the better of those two"] = min(times["PyTorch"], times["ONNX"])
+        for name in sorted(times, key=lambda name: name not in ("Keras", "products")):
+            ratios[name].append(times[name] / ours)
+        row = "".join(f"  {name} {values[-1]:5.2f}x" for name, values in ratios.items())
+        print(f"    {shape!s:<20}{ours * 1e3:8.2f} ms{row}", flush=True)
+    row = "".join(f"  {n} {statistics.geometric_mean(v):5.2f}x" for n, v in ratios.items())
+    print(f"    {'geometric mean':<31}{row}")
+
+
+TABLES = {
+    "lstm_training": ("LSTM", True, SHAPES),
+    "lstm_inference": ("LSTM", False, SHAPES),
+    "lstm_step": ("LSTM", False, STEPS),
+    "gru_training": ("GRU", True, SHAPES),
+    "gru_inference": ("GRU", False, SHAPES),
+    "gru_step": ("GRU", False, STEPS),
+    "layer_norm_training": ("layer-norm LSTM", True, SHAPES),
+}
+
+
+def main(arguments: Sequence[str] = ()) -> None:
+    options = row_parser("recurrent", TABLES).parse_args(arguments)
+    if not HAS_PEERS:
+        print('  PyTorch and ONNX Runtime are left out: pip install ".[bench]"')
+    for name in options.rows or TABLES:
+        kind, training, shapes = TABLES[name]
+        table(kind, training, shapes[:1] if options.small else shapes)

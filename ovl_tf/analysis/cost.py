@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Dim
 from ovl_tf.ir.nodes import (
@@ -13,8 +15,10 @@ from ovl_tf.ir.nodes import (
     If,
     Load,
     Loop,
+    Statement,
     Store,
     Value,
+    blocks,
     operand_dim,
 )
 from ovl_tf.ir.types import int64
@@ -46,6 +50,15 @@ def trip_count(loop: Loop, guess: int = _UNKNOWN_ITERATIONS) -> Dim:
 
 def extent(dim: Dim) -> int:
     return min(max(dims.typical(dim), 1), 1 << 20)
+
+
+def repeats(block: Block, times: int = 1) -> Iterator[tuple[Statement, int]]:
+    """Every statement, with roughly how often it runs."""
+    for statement in block:
+        inner = times * (extent(trip_count(statement)) if isinstance(statement, Loop) else 1)
+        yield statement, inner
+        for arm in blocks(statement):
+            yield from repeats(arm, inner)
 
 
 def title_of(index: Value, otherwise: str) -> str:

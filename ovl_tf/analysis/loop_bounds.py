@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from ovl_tf.analysis.affine import Forms, values_in
 from ovl_tf.analysis.ranges import Ranges
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Dim
@@ -14,6 +17,8 @@ from ovl_tf.ir.nodes import (
     Load,
     Loop,
     Operand,
+    Role,
+    Store,
     dim_operand,
     operand_dim,
     stored_buffers,
@@ -23,12 +28,15 @@ from ovl_tf.ir.nodes import (
 _MAX_SPARE_ITERATIONS = 4096  # a larger constant limit, on a loop that may end early, is just a cap
 
 
-def loop_bounds(kernel: Kernel) -> dict[Loop, Dim]:
-    """The most iterations that a loop makes, for the loops where a launch knows that."""
+def loop_bounds(kernel: Kernel, has_succeeded: bool = False) -> dict[Loop, Dim]:
+    """The most iterations that a loop makes, for the loops where a launch knows that.
+
+    If the kernel `has_succeeded` already, its loads were in range, which bounds more loops.
+    """
     definitions: dict[Operand, Compute] = {
         s.result: s for s in walk(kernel.body) if isinstance(s, Compute)
     }
-    ranges, bounds = Ranges(definitions.get), {}
+    ranges, forms, bounds = Ranges(definitions.get), Forms(kernel.body), {}
 
     def visit(block: Block) -> None:
         for statement in block:
@@ -44,6 +52,8 @@ def loop_bounds(kernel: Kernel) -> dict[Loop, Dim]:
                     ranges.count_up(statement.index, statement.count)
                     count = operand_dim(statement.count)
                     bound = ranges.limit(statement.index) if count is None else count
+                    if bound is None and has_succeeded:
+                        bound = _implied(statement, forms)
                     is_exact = count is not None and statement.running is None
                     is_cap = isinstance(bound, int) and bound > _MAX_SPARE_ITERATIONS
                     if bound is not None and (is_exact or not is_cap):
@@ -54,6 +64,26 @@ def loop_bounds(kernel: Kernel) -> dict[Loop, Dim]:
         ranges.count_up(index, dim_operand(extent), is_exact=True)
     visit(kernel.body)
     return bounds
+
+
+def _implied(loop: Loop, forms: Forms) -> Dim | None:
+    """A loop that walks along an axis of a tensor ends before that does, or the op fails."""
+
+    def sizes(block: Block) -> Iterator[Dim]:
+        for s in block:
+            if isinstance(s, (Load, Store)) and s.buffer.role is not Role.LOCAL:
+                for component, size in zip(s.index, s.buffer.shape, strict=True):
+                    step, rest = dims.split(forms.of(component), loop.index) or (0, 0)
+                    if isinstance(step, int) and step and inner.isdisjoint(values_in(rest)):
+                        yield size
+            elif isinstance(s, Loop) and s.running is None:
+                count = operand_dim(s.count)  # an unknown size is taken not to be zero
+                yield from sizes(s.body) if count is not None and dims.is_nonnegative(count) else ()
+
+    statements = list(walk(loop.body))
+    inner = {s.result for s in statements if isinstance(s, (Compute, Load))}
+    inner |= {s.index for s in statements if isinstance(s, Loop)}
+    return min(sizes(loop.body), key=dims.typical, default=None)
 
 
 def settled_loads(body: Block) -> set[Load]:

@@ -7,10 +7,12 @@ with only a little arithmetic in it becomes a `where`.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.nodes import (
+    TRUE,
     Allocate,
     Block,
     Buffer,
@@ -19,6 +21,7 @@ from ovl_tf.ir.nodes import (
     If,
     Load,
     Loop,
+    Operand,
     Program,
     Role,
     Statement,
@@ -27,6 +30,7 @@ from ovl_tf.ir.nodes import (
     stored_buffers,
     walk,
 )
+from ovl_tf.ir.types import bool_
 
 _MAX_SPECULATED_COST = 48
 
@@ -39,10 +43,13 @@ def convert_ifs(program: Program) -> Program:
 def _block(block: Block) -> Block:
     result: list[Statement] = []
     for statement in block:
-        if isinstance(statement, If):
+        if isinstance(statement, If) and _is_cheap(statement):
+            result += _flattened((statement,), None)
+        elif isinstance(statement, If):
             branch = If(statement.condition, _block(statement.then), _block(statement.otherwise))
             before, branch, after = _merge_stores(branch)
-            result += *before, *(_select(branch) if _is_cheap(branch) else (branch,)), *after
+            middle = _flattened((branch,), None) if _is_cheap(branch) else (branch,)
+            result += *before, *middle, *after
         elif isinstance(statement, Loop):
             result.append(replace(statement, body=_block(statement.body)))
         else:
@@ -83,12 +90,34 @@ def _merge_stores(branch: If) -> tuple[Block, If, Block]:
 
 def _is_cheap(branch: If) -> bool:
     cost = 0
-    for statement in branch.then + branch.otherwise:
-        if isinstance(statement, Compute):
-            cost += statement.primitive.cost
-        elif not (isinstance(statement, (Load, Store, Allocate)) and statement.buffer.is_variable):
+    for s in walk(branch.then + branch.otherwise):
+        if isinstance(s, (Compute, If)):
+            cost += s.primitive.cost if isinstance(s, Compute) else 1
+        elif not (isinstance(s, (Load, Store, Allocate)) and s.buffer.is_variable):
             return False
     return cost <= _MAX_SPECULATED_COST
+
+
+def _flattened(block: Block, mask: Operand | None) -> Iterator[Statement]:
+    """Nested branches combine their conditions, so each store chooses only once."""
+    own = {s.buffer for s in block if isinstance(s, Allocate)}
+    for s in block:
+        if isinstance(s, If) and not any(isinstance(x, If) for x in s.then + s.otherwise):
+            yield from _flattened(_select(s), mask)
+        elif isinstance(s, If):
+            opposite = Value(bool_)
+            yield Compute(opposite, p.INVERT, (s.condition,))
+            for arm, condition in ((s.then, s.condition), (s.otherwise, opposite)):
+                both = Value(bool_)
+                yield Compute(both, p.AND, (mask or TRUE, condition))
+                yield from _flattened(arm, both)
+        elif isinstance(s, Store) and mask is not None and s.buffer not in own:
+            old, chosen = Value(s.buffer.dtype), Value(s.buffer.dtype)
+            yield Load(old, s.buffer, ())
+            yield Compute(chosen, p.WHERE, (mask, s.value, old))
+            yield replace(s, value=chosen)
+        else:
+            yield s
 
 
 def _select(branch: If) -> Block:

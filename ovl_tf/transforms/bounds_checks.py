@@ -6,6 +6,8 @@ sizes gets a check that a launch can switch off. Any other is checked at each ac
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ovl_tf.analysis.ranges import Ranges
 from ovl_tf.errors import Location
 from ovl_tf.ir import faults
@@ -29,6 +31,7 @@ from ovl_tf.ir.nodes import (
     dim_operand,
     operand_dim,
 )
+from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.rewriter import Rewriter
 
 
@@ -39,6 +42,15 @@ def check_bounds(program: Program) -> Program:
 def decide_ranges(program: Program) -> Program:
     """Replaces the comparisons of integers whose outcome is certain."""
     return RangeRewriter().program(program)
+
+
+def check_as_accessed(builder: Builder, access: Load | Store, index: Sequence[Operand]) -> None:
+    """An access that a pass removes must still fail where it would have."""
+    for axis, size in enumerate(access.buffer.shape):
+        reported = index[axis], dim_operand(size)
+        condition = builder.compute(p.IN_RANGE, *reported)
+        message = faults.axis_description(access.buffer, axis)
+        builder.check(Check(condition, Fault.INDEX, message, access.location, reported))
 
 
 class RangeRewriter(Rewriter):
@@ -94,7 +106,7 @@ class _Checker(RangeRewriter):
         return buffer, index
 
     def check(self, check: Check) -> None:
-        """Fusion leaves checks on indices where it removes accesses."""
+        """Passes leave checks on indices where they remove accesses."""
         size = operand_dim(self.operand(check.reported[1])) if check.fault is Fault.INDEX else None
         if size is None:
             super().check(check)

@@ -35,11 +35,13 @@ from ovl_tf.transforms.folding import fold
 class Builder:
     def __init__(self) -> None:
         self._statements: list[Statement] = []
-        # Keyed by a computation, an element of a read-only buffer, a variable or a condition.
+        # Keyed by a computation, an element of a read-only buffer or a condition.
         self._known: Scoped[Hashable, Operand] = Scoped()
+        # Of each local buffer, the element that was last used, and what it holds.
+        self._elements: Scoped[Hashable, tuple[tuple[Operand, ...], Operand]] = Scoped()
         self._definitions: dict[Operand, Compute] = {}
         self._iteration = 0  # part of a variable's key; a new one forgets every variable
-        # Stores to variables that nothing has seen yet, each with the value that it replaced.
+        # Stores to local buffers that nothing has seen yet, each with the value that it replaced.
         self._unseen: dict[Buffer, tuple[Store, Operand | None]] = {}
         self._withdrawn: set[Statement] = set()
 
@@ -47,9 +49,10 @@ class Builder:
         return variable, self._iteration
 
     def append(self, statement: Statement) -> None:
-        """Takes a statement as it is. It must store to no variable that this builder has seen."""
+        """Takes a statement as it is."""
         self._statements.append(statement)
         self._see((statement,))
+        self._forget(stored_buffers((statement,)))
 
     def definition(self, operand: Operand) -> Compute | None:
         return self._definitions.get(operand)
@@ -73,15 +76,21 @@ class Builder:
         location: Location = NOWHERE,
         name: str = "",
     ) -> Operand:
-        key = self._key(buffer) if buffer.is_variable else (buffer, index)
-        result = self._known.get(key)
+        is_local = buffer.role is Role.LOCAL
+        result = self._held(buffer, index) if is_local else self._known.get((buffer, index))
         if result is None:
             result = Value(buffer.dtype.computed, name)
             self._statements.append(Load(result, buffer, index, location))
             self._unseen.pop(buffer, None)
-            if buffer.is_variable or buffer.role is not Role.LOCAL:
-                self._known[key] = result
+            if is_local:
+                self._elements[self._key(buffer)] = index, result
+            else:
+                self._known[buffer, index] = result
         return result
+
+    def _held(self, buffer: Buffer, index: tuple[Operand, ...]) -> Operand | None:
+        place, value = self._elements.get(self._key(buffer)) or (None, None)
+        return value if place == index else None
 
     def store(
         self,
@@ -92,12 +101,12 @@ class Builder:
         accumulate: bool = False,
     ) -> None:
         store = Store(buffer, index, value, location, accumulate)
-        if buffer.is_variable:
-            old = self._known.get(self._key(buffer))
-            if buffer in self._unseen:
+        if buffer.role is Role.LOCAL:
+            old = self._held(buffer, index)
+            if buffer in self._unseen and self._unseen[buffer][0].index == index:
                 overwritten, old = self._unseen.pop(buffer)
                 self._withdrawn.add(overwritten)
-            self._known[self._key(buffer)] = value
+            self._elements[self._key(buffer)] = index, value
             if old == value:
                 return
             self._unseen[buffer] = store, old
@@ -105,7 +114,7 @@ class Builder:
 
     def allocate(self, buffer: Buffer, fill: Operand) -> None:
         if buffer.is_variable:
-            self._known[self._key(buffer)] = fill
+            self._elements[self._key(buffer)] = (), fill
         self._statements.append(Allocate(buffer, fill))
 
     def variable(self, initial: Operand, name: str = "") -> Buffer:
@@ -127,7 +136,7 @@ class Builder:
         """Collects statements. A loop's body names the buffers that past iterations may change."""
         outer = self._statements, self._unseen
         self._statements, self._unseen = [], {}
-        with self._known.scope():
+        with self._known.scope(), self._elements.scope():
             self._forget(changing)
             yield self._statements
         self._statements[:] = [s for s in self._statements if s not in self._withdrawn]
@@ -156,14 +165,11 @@ class Builder:
             condition, arms = self.compute(p.INVERT, condition), (arms[1], ())
         if arms[0]:
             self.append(If(condition, *arms))
-            self._forget(stored_buffers(arms[0] + arms[1]))
 
     def loop(
         self, index: Value, count: Operand, body: Iterable[Statement], running: Buffer | None = None
     ) -> None:
-        loop = Loop(index, count, tuple(body), running)
-        self.append(loop)
-        self._forget(stored_buffers(loop.body))
+        self.append(Loop(index, count, tuple(body), running))
 
     def _see(self, block: Block) -> None:
         for s in walk(block) if self._unseen else ():
@@ -173,4 +179,4 @@ class Builder:
 
     def _forget(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
-            self._known[self._key(buffer)] = None
+            self._elements[self._key(buffer)] = None

@@ -8,8 +8,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from ovl_tf.analysis.contractions import contractions_in
+from ovl_tf.analysis.dependence import reduction_of
 from ovl_tf.analysis.loop_bounds import settled_loads
 from ovl_tf.analysis.reductions import Listing, Reduction
 from ovl_tf.ir import dims
@@ -36,9 +38,10 @@ from ovl_tf.ir.nodes import (
 from ovl_tf.ir.types import int64
 from ovl_tf.ir.verify import verify
 from ovl_tf.transforms.builder import Builder
+from ovl_tf.transforms.linear_recurrences import unfold_linear_recurrences
 from ovl_tf.transforms.rewriter import KernelRewriter
 from ovl_tf.transforms.signatures import program_of
-from ovl_tf.transforms.simplify.canonical import simplify, with_signature_of
+from ovl_tf.transforms.simplify.canonical import tidied
 from ovl_tf.transforms.simplify.dead_code import prune
 from ovl_tf.transforms.slices import Slice
 from ovl_tf.transforms.terms import each_index
@@ -47,37 +50,44 @@ from ovl_tf.transforms.terms import each_index
 _MOST_GROWTH, _SMALL = 4, 1 << 22
 _MAX_KERNELS = 16
 
+Item = TypeVar("Item")
+
 
 def split_contractions(program: Program, keeps_last: bool = True) -> Program:
     """With `keeps_last`, one that a target can block where it stands keeps the work after it."""
     if len(program.kernels) != 1:
         return program
-    (kernel,), kernels, scratch = program.kernels, [], list(program.scratch)
+    (kernel,), kernels, scratch = program.kernels, list[Kernel](), list(program.scratch)
+    is_changed = False
     while len(kernels) < _MAX_KERNELS:
+        kernel = prune(kernel, keep_accesses=True)
         listing, found = contractions_in(kernel)
-        if listing is None or whole_sum(listing) or not found:
+        if listing and (unfolded := unfold_linear_recurrences(listing)) is not kernel:
+            kernel, is_changed = unfolded, True
+            continue
+        if listing is None or not found or whole_sum(listing):
             break
         if keeps_last and len(found) == 1 and stands_alone(listing, found[0].reduction):
             break
         reduction = next((c.reduction for c in found if _can_move(program, listing, c[0])), None)
         if reduction is None:
             break
-        locals_ = [*dict.fromkeys(load.buffer for load in listing.local_loads(reduction))]
+        locals_ = _locals_needed(listing, reduction)
         first, kernel = _share(kernel, locals_) if locals_ else _lift(listing, reduction)
         kernels.append(first)
         scratch += (b for b in stored_buffers(first.body) if b.role is Role.SCRATCH)
-    if not kernels:
+    if not kernels and not is_changed:
         return program
     return replace(program, kernels=(*kernels, kernel), scratch=tuple(scratch))
 
 
 @functools.lru_cache(maxsize=256)
 def as_steps(source: Program) -> Graph | None:
-    """The program as a graph with each contraction in a step of its own, if that is several."""
+    """The program as a graph with each contraction in a step of its own, if that changes it."""
     if not any(isinstance(s, Loop) for kernel in source.kernels for s in walk(kernel.body)):
         return None
-    program = split_contractions(with_signature_of(source, simplify(source)), keeps_last=False)
-    if len(program.kernels) == len(source.kernels):
+    program = split_contractions(tidy := tidied(source), keeps_last=False)
+    if program is tidy:
         return None
     sources: dict[Buffer, Source] = {b: Argument(k) for k, b in enumerate(program.inputs)}
     steps = []
@@ -124,19 +134,53 @@ def _can_move(program: Program, listing: Listing, reduction: Reduction) -> bool:
     if any(listing.places[check].order < end for check in listing.checks):
         return False
     shapes = [_shape_of(listing, reduction)]
-    shapes += ((*grid, *load.buffer.shape) for load in listing.local_loads(reduction))
+    shapes += ((*grid, *buffer.shape) for buffer in _locals_needed(listing, reduction))
     room = _MOST_GROWTH * sum(dims.product(b.shape) for b in (*program.inputs, *program.outputs))
     sizes = map(dims.product, shapes)
     return all(dims.is_nonnegative(room - n) or dims.is_nonnegative(_SMALL - n) for n in sizes)
 
 
+def _locals_needed(listing: Listing, reduction: Reduction) -> list[Buffer]:
+    """If it reads any local buffer, then all that are complete before it and read from then on."""
+    if not listing.local_loads(reduction):
+        return []
+    start = listing.places[(*reduction.around, *reduction.nest)[0]].order
+    settled = settled_loads(listing.kernel.body)
+    later = [s for s, place in listing.places.items() if s in settled and place.order > start]
+    needed = {load.buffer for load in listing.local_loads(reduction)}
+
+    def is_complete(buffer: Buffer) -> bool:
+        stores = (s for s in listing.uses[buffer] if not isinstance(s, Load))
+        return buffer in needed or all(listing.places[s].order < start for s in stores)
+
+    loads = (s for s in (*listing.local_loads(reduction), *later) if isinstance(s, Load))
+    return list(filter(is_complete, dict.fromkeys(load.buffer for load in loads)))
+
+
+def _is_chain(loop: Loop) -> bool:
+    """Such a loop cannot have vectors along it, so it wants its workers' data side by side."""
+    inside = list(walk(loop.body))
+    own = {s.buffer for s in inside if isinstance(s, Allocate)}
+    carried = (b for b in stored_buffers(loop.body) if b.is_variable and b not in own)
+    return any(reduction_of(variable, inside) is None for variable in carried)
+
+
+def _arranged(workers: Sequence[Item], own: Sequence[Item], has_chain: bool) -> tuple[Item, ...]:
+    return (*workers[:-1], *own, *workers[-1:]) if has_chain else (*workers, *own)
+
+
+def _axes_of(listing: Listing, reduction: Reduction) -> tuple[Value, ...]:
+    has_chain = any(map(_is_chain, reduction.around))
+    return _arranged(listing.kernel.position, reduction.kept, has_chain)
+
+
 def _shape_of(listing: Listing, reduction: Reduction) -> Shape:
-    return *listing.kernel.grid, *(dims.maximum(listing.counts[k], 0) for k in reduction.kept)
+    return tuple(dims.maximum(listing.counts[k], 0) for k in _axes_of(listing, reduction))
 
 
 def _lift(listing: Listing, reduction: Reduction) -> tuple[Kernel, Kernel]:
     kernel, target, builder = listing.kernel, reduction.target, Builder()
-    axes = *kernel.position, *reduction.kept
+    axes = _axes_of(listing, reduction)
     results = Buffer(target.name, target.dtype, _shape_of(listing, reduction), Role.SCRATCH)
     position = tuple(Value(int64, axis.name) for axis in axes)
     with builder.block() as body:
@@ -169,7 +213,7 @@ class _WithResults(KernelRewriter):
             own = reduction.kept[len(reduction.around) :]
             with each_index(builder, [self._listing.counts[k] for k in own]) as indices:
                 self.values.update(zip(own, indices, strict=True))
-                axes = self.operands((*self._listing.kernel.position, *reduction.kept))
+                axes = self.operands(_axes_of(self._listing, reduction))
                 index = tuple(map(self._again, reduction.store.index))
                 target = self.buffers[reduction.target]
                 both = builder.load(target, index), builder.load(self._results, axes)
@@ -186,14 +230,20 @@ class _WithResults(KernelRewriter):
 
 def _share(kernel: Kernel, locals_: Sequence[Buffer]) -> tuple[Kernel, Kernel]:
     """A kernel that only works out these local buffers, and one that reads what that has stored."""
-    shared = {b: Buffer(b.name, b.dtype, (*kernel.grid, *b.shape), Role.SCRATCH) for b in locals_}
-    return prune(_Storing(shared).kernel(kernel)), prune(_Reading(kernel, shared).kernel(kernel))
+    has_chain = any(isinstance(s, Loop) and _is_chain(s) for s in kernel.body)
+    shared = {
+        b: Buffer(b.name, b.dtype, _arranged(kernel.grid, b.shape, has_chain), Role.SCRATCH)
+        for b in locals_
+    }
+    copies = _Storing(shared, has_chain), _Reading(kernel, shared, has_chain)
+    first, second = (prune(copy.kernel(kernel)) for copy in copies)
+    return first, second
 
 
 class _Storing(KernelRewriter):
-    def __init__(self, shared: dict[Buffer, Buffer]) -> None:
+    def __init__(self, shared: dict[Buffer, Buffer], has_chain: bool) -> None:
         super().__init__()
-        self._shared = shared
+        self._shared, self._has_chain = shared, has_chain
 
     def statement(self, statement: Statement) -> None:
         is_result = isinstance(statement, Store) and statement.buffer.role is not Role.LOCAL
@@ -205,16 +255,18 @@ class _Storing(KernelRewriter):
         for local, shared in self._shared.items():
             with each_index(self.builder, local.shape) as index:
                 value = self.builder.load(self.buffers[local], index)
-                self.builder.store(shared, (*self.operands(kernel.position), *index), value)
+                place = _arranged(self.operands(kernel.position), index, self._has_chain)
+                self.builder.store(shared, place, value)
 
 
 class _Reading(KernelRewriter):
-    def __init__(self, kernel: Kernel, shared: dict[Buffer, Buffer]) -> None:
+    def __init__(self, kernel: Kernel, shared: dict[Buffer, Buffer], has_chain: bool) -> None:
         super().__init__()
-        self._position, self._shared = kernel.position, shared
+        self._position, self._shared, self._has_chain = kernel.position, shared, has_chain
         self._settled = settled_loads(kernel.body)
 
     def element(self, access: Load | Store) -> tuple[Buffer, tuple[Operand, ...]]:
         if access.buffer in self._shared and access in self._settled:
-            return self._shared[access.buffer], self.operands((*self._position, *access.index))
+            place = _arranged(self._position, access.index, self._has_chain)
+            return self._shared[access.buffer], self.operands(place)
         return super().element(access)

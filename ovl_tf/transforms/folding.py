@@ -109,6 +109,10 @@ def _fold_where(context: Context, condition: Operand, a: Operand, b: Operand) ->
         if inner and inner.primitive is p.WHERE and inner.arguments[0] == condition:
             arms = (inner.arguments[1], b) if side == 1 else (a, inner.arguments[2])
             return context.compute(p.WHERE, condition, *arms)
+    inner = context.definition(a)
+    if inner and inner.primitive is p.WHERE and inner.arguments[2] == b:
+        both = context.compute(p.AND, condition, inner.arguments[0])
+        return context.compute(p.WHERE, both, inner.arguments[1], b)
     if b == FALSE or a == TRUE:
         return context.compute(p.AND if b == FALSE else p.OR, condition, a if b == FALSE else b)
     if a == FALSE or b == TRUE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -36,7 +37,8 @@ def program_of(
     return program, list(read)
 
 
-def inputs_read(program: Program) -> list[bool]:
+@functools.lru_cache(maxsize=1024)
+def inputs_read(program: Program) -> Sequence[bool]:
     statements = (s for kernel in program.kernels for s in walk(kernel.body))
     loaded = {s.buffer for s in statements if isinstance(s, Load)}
     return [buffer in loaded for buffer in program.inputs]

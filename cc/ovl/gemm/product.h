@@ -259,6 +259,55 @@ __attribute__((noinline)) void multiply(Matrix<const T> left, Range rows, Packed
   }
 }
 
+// Up to this many rows, in all the products with one right factor, do not pay for packing it.
+constexpr int64_t kFewRows = 12;
+
+// Adds `Terms` rows of `right`, from `first` on, each times its element of a row of `left`.
+template <int Terms, class T>
+void add_terms(Matrix<const T> left, Range rows, Matrix<const T> right, int64_t first,
+               Range columns, Matrix<T> result) {
+  constexpr int N = kLanesOf<T>;
+  const T* const terms = right.row(first);
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    T* const sums = result.row(r);
+    Vec<T, N> factors[Terms];
+#pragma GCC unroll 8
+    for (int k = 0; k < Terms; ++k) factors[k] = splat<N>(left.row(r)[first + k]);
+    const auto step = [&](int64_t j, auto active) __attribute__((always_inline)) {
+      auto sum = load<N>(sums + j, active);
+#pragma GCC unroll 8
+      for (int k = 0; k < Terms; ++k) {
+        const auto term = load<N>(terms + k * right.row_stride + j, active);
+        sum = gemm::multiply_add(factors[k], term, sum);
+      }
+      store(sums + j, sum, active);
+    };
+    int64_t j = columns.begin;
+    for (; j + N <= columns.end; j += N) step(j, All{});
+    if (j < columns.end) step(j, first_lanes<Mask<sizeof(T), N>>(columns.end - j));
+  }
+}
+
+// As `multiply`, reading the right factor once, as it lies.
+template <class T>
+__attribute__((noinline)) void multiply_in_place(Matrix<const T> left, Range rows,
+                                                 Matrix<const T> right, int64_t depth,
+                                                 Range columns, Matrix<T> result, Addend<T> addend) {
+  constexpr int kTerms = 8;
+  for (int64_t r = rows.begin; r < rows.end && !addend.is_result; ++r) {
+    T* const sums = result.row(r);
+    for (int64_t j = columns.begin; j < columns.end; ++j) sums[j] = addend.bias ? addend.bias[j] : 0;
+  }
+  // Several rows share a piece of the right factor while it is in the first cache.
+  const int64_t piece = rows.size() == 1 ? columns.size() : 2048 / sizeof(T);
+  for (int64_t k = 0; k < depth; k += k + kTerms <= depth ? kTerms : 1) {
+    const auto add = k + kTerms <= depth ? add_terms<kTerms, T> : add_terms<1, T>;
+    for (int64_t j = columns.begin; j < columns.end; j += piece) {
+      add(left, rows, right, k, {j, minimum(j + piece, columns.end)}, result);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ovl::recurrence
 

@@ -32,18 +32,25 @@ class Forward {
     }
     if (p_.keep) multiply_elements(dropped_, state_before(0, 0), p_.keep, p_.batch * p_.units);
     const int64_t threads = schedule_.teams * schedule_.members;
-    launch.parallel_for(threads, [&](int64_t k) {
-      kernel_.pack({p_.kernel, p_.width}, kernel_.panels().part(k, threads));
-      recurrent_.pack({p_.recurrent_kernel, p_.width}, recurrent_.panels().part(k, threads));
-    });
+    if (packs()) {
+      launch.parallel_for(threads, [&](int64_t k) {
+        kernel_.pack({p_.kernel, p_.width}, kernel_.panels().part(k, threads));
+        recurrent_.pack({p_.recurrent_kernel, p_.width}, recurrent_.panels().part(k, threads));
+      });
+    }
     return run_teams(launch, schedule_.teams, schedule_.members, [&](Member& m) { work(m); });
   }
 
  private:
+  bool packs() const { return p_.batch * p_.steps > kFewRows; }
+
   Size lay_out(Arena arena) {
     const Size batch = p_.batch, running = out_.gates == nullptr;
-    kernel_ = {arena.take<T>(Packed<T>::elements(p_.features, p_.width)), p_.features, p_.width};
-    recurrent_ = {arena.take<T>(Packed<T>::elements(p_.units, p_.width)), p_.units, p_.width};
+    const auto room = [&](int64_t depth) -> Packed<T> {
+      return {arena.take<T>(packs() * Packed<T>::elements(depth, p_.width)), depth, p_.width};
+    };
+    kernel_ = room(p_.features);
+    recurrent_ = room(p_.units);
     first_steps_ = arena.take<int64_t>(batch);
     dropped_ = arena.take<T>(batch * p_.units * (p_.keep != nullptr));
     zx_ = arena.take<T>(running * batch * p_.width * schedule_.chunk_steps);
@@ -92,13 +99,19 @@ class Forward {
   }
 
   void multiply_weights(Range rows, int64_t step, Range chunk, Range panels) const {
+    const auto product = [&](Matrix<const T> left, Range own, const T* weights, Packed<T> packed,
+                             Matrix<T> result, Addend<T> addend) {
+      if (packs()) return multiply<T>(left, own, packed, panels, result, addend);
+      multiply_in_place<T>(left, own, {weights, p_.width}, packed.depth, packed.columns_of(panels),
+                           result, addend);
+    };
     if (step == chunk.begin) {
       T* const first = zx(step, chunk) + rows.begin * p_.width;
-      multiply<T>(p_.by_time(p_.x, rows, step), {0, rows.size() * chunk.size()}, kernel_, panels,
-                  {first, p_.width, rows.size(), p_.batch * p_.width}, {false, p_.bias(0)});
+      product(p_.by_time(p_.x, rows, step), {0, rows.size() * chunk.size()}, p_.kernel, kernel_,
+              {first, p_.width, rows.size(), p_.batch * p_.width}, {false, p_.bias(0)});
     }
-    multiply<T>({p_.keep ? dropped_ : state_before(0, step), p_.units}, rows, recurrent_, panels,
-                {zh(step, chunk), p_.width}, {p_.is_summed, p_.bias(1)});
+    product({p_.keep ? dropped_ : state_before(0, step), p_.units}, rows, p_.recurrent_kernel,
+            recurrent_, {zh(step, chunk), p_.width}, {p_.is_summed, p_.bias(1)});
   }
 
   template <class AnyCell>

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +16,9 @@ from ovl_tf.ir.nodes import Program
 from ovl_tf.ir.ops import ProgramOp
 from ovl_tf.targets.cpu.unit import emit_cpu_unit
 from ovl_tf.transforms.autodiff.chain import Flags, gradient_of, needs_every_seed
+from ovl_tf.transforms.fission import as_steps
 from ovl_tf.transforms.fusion.fuse import fuse
+from ovl_tf.transforms.signatures import inputs_read
 
 
 def implementation(op: ProgramOp) -> registry.Implementation:
@@ -37,8 +40,27 @@ def call_step(step: Step, inputs: Sequence[Any], opt_level: int) -> list[Any]:
 def call_program(
     program: Program, rule: Rule | None, inputs: Sequence[Any], opt_level: int
 ) -> list[Any]:
+    if not private.has_no_tapes() and rule is None and opt_level >= 2:
+        steps = as_steps(program)
+        if steps is not None:
+            return _run_for_tapes(steps, inputs, opt_level)
     op = _registered(program, rule, opt_level)
     return private.call_op(op.name, inputs, op.attributes, op.notes)
+
+
+def _run_for_tapes(steps: Graph, inputs: Sequence[Any], opt_level: int) -> list[Any]:
+    """The tapes keep each contraction's result, so the gradient need not compute it again."""
+    read = {s for step in steps.steps for s in compress(step.inputs, inputs_read(step.program))}
+
+    def call(step: Step, tensors: list[Any]) -> list[Any]:
+        # An input that only lends its sizes to a step would get zeros from that, to be added.
+        for place, is_read in enumerate(inputs_read(step.program)):
+            if step.inputs[place] in read and not is_read:
+                tensors[place] = tf.stop_gradient(tensors[place])
+        op = _registered(step.program, None, opt_level)
+        return private.call_op(op.name, tensors, op.attributes, op.notes)
+
+    return steps.run(inputs, call, tf.constant)
 
 
 def run_graph(graph: Graph, arguments: Sequence[Any], opt_level: int) -> list[Any]:

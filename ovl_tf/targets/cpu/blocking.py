@@ -54,7 +54,9 @@ class Block:
         self._builder, self.blocking = builder, blocking
         term, stretches = Term(builder, number), dim_operand(dims.maximum(blocking.stretches, 1))
         zero = Term(builder, dim_operand(0))
-        run, stretch = (term.floor_divide(stretches), term.mod(stretches)) if blocking.outer else (zero, term)
+        run, stretch = (
+            (term.floor_divide(stretches), term.mod(stretches)) if blocking.outer else (zero, term)
+        )
         self._first_run = run * dim_operand(blocking.runs_each)
         self._start = stretch * dim_operand(blocking.stretch)
         self._runs = self._at_most(blocking.runs_each, dim_operand(blocking.runs), self._first_run)
@@ -64,13 +66,16 @@ class Block:
     def _at_most(self, most: Dim, total: Operand, start: Term) -> Operand:
         if isinstance(most, int) and total == dim_operand(most):
             return total
-        count, left = Bounded(min(extent(most), self.blocking.capacity)), (Term(self._builder, total) - start).operand
+        count, left = (
+            Bounded(min(extent(most), self.blocking.capacity)),
+            (Term(self._builder, total) - start).operand,
+        )
         self._builder.append(Compute(count, p.MINIMUM, (left, dim_operand(most))))
         return count
 
     @contextlib.contextmanager
     def runs(self, counters: dict[Operand, Operand]) -> Iterator[Term]:
-        """A loop over the runs, which sets the outer axes' counters. Gives the run's first place."""
+        """A loop over the runs, which sets the outer axes' counters. Gives a run's first place."""
         builder, blocking = self._builder, self.blocking
         if not blocking.outer:
             yield Term(builder, dim_operand(0))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ovl_tf.analysis.affine import Forms, values_in
-from ovl_tf.analysis.cost import extent, title_of, trip_count
+from ovl_tf.analysis.cost import extent, repeats, title_of, trip_count
 from ovl_tf.analysis.dependence import Accumulator, Dependent, accumulators_of
 from ovl_tf.analysis.uniformity import Lanes
 from ovl_tf.ir import dims
@@ -27,7 +26,6 @@ from ovl_tf.ir.nodes import (
     Statement,
     Store,
     Value,
-    blocks,
     walk,
 )
 from ovl_tf.ir.types import bool_, int32, int64
@@ -35,6 +33,8 @@ from ovl_tf.ir.types import bool_, int32, int64
 _REGISTER_BYTES = 32  # for estimates only: the code is built for the width of its host
 _MAX_PRIVATE_ELEMENTS = 1 << 16
 _MAX_DUPLICATED_STATEMENTS = 400
+_CACHED_BYTES = 1 << 17  # of all lanes' local tensors, which cost this much more beyond it:
+_UNCACHED_COST = 2.5
 _MASKED_STORE_COST = 16
 _FAR_ELEMENTS = 256
 _PREFETCHED_ITERATIONS = 2
@@ -132,22 +132,17 @@ def region_of(
     region = Region(index, lanes, element_bytes, registers, accumulators, is_compact, ahead)
     stores = sum(isinstance(s, Store) and bool(s.index) for s in statements)
     tail = _MASKED_STORE_COST * stores if extent(count) % width else 0
+    own = (buffer for buffer in lanes.private if buffer.shape)
+    if sum(extent(buffer.shape[0]) * buffer.dtype.size for buffer in own) * width > _CACHED_BYTES:
+        step *= _UNCACHED_COST
     return region, step * math.ceil(extent(count) / width) + tail
-
-
-def _repeats(block: Block, times: int = 1) -> Iterator[tuple[Statement, int]]:
-    for statement in block:
-        inner = times * (extent(trip_count(statement)) if isinstance(statement, Loop) else 1)
-        yield statement, inner
-        for arm in blocks(statement):
-            yield from _repeats(arm, inner)
 
 
 def _hot(body: Block) -> list[Statement]:
     """The statements that run most often."""
-    repeats = dict(_repeats(body))
-    most = max(repeats.values(), default=1)
-    return [statement for statement, times in repeats.items() if 8 * times > most]
+    counts = dict(repeats(body))
+    most = max(counts.values(), default=1)
+    return [statement for statement, times in counts.items() if 8 * times > most]
 
 
 def _registers(

@@ -26,7 +26,7 @@ from ovl_tf.transforms.autodiff.regrid import regridded
 from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.fission import as_steps, whole_sum
 from ovl_tf.transforms.signatures import inputs_read
-from ovl_tf.transforms.simplify.canonical import simplify, with_signature_of
+from ovl_tf.transforms.simplify.canonical import tidied
 
 Flags = tuple[bool, ...]
 
@@ -64,7 +64,7 @@ def _by_contractions(program: Program, wanted: Flags, given: Flags) -> Graph | N
         return backward(parts, wanted, given, gives_zeros=True)
     if len(program.kernels) != 1 or not any(given):
         return None
-    tidy = with_signature_of(program, simplify(program))
+    tidy = tidied(program)
     listing, found = contractions_in(tidy.kernels[0])
     whole = whole_sum(listing) if listing and found else None
     if listing is None or whole is None or whole[0].primitive is not p.ADD:

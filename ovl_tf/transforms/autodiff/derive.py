@@ -99,9 +99,9 @@ class _Derivation:
                 groups[()][buffer] = Target(gradient, is_read_once=True)
             elif is_serial or not (loads and axes and all(load.is_affine for load in loads)):
                 groups[()][buffer] = Target(gradient)
-            elif (
-                is_heavy and len({load.index for load in loads}) == 1 and used <= {*kernel.position}
-            ):
+            elif is_heavy and not used <= {*kernel.position}:
+                groups[()][buffer] = Target(gradient)
+            elif is_heavy and len({load.index for load in loads}) == 1:
                 shares = Buffer(gradient.name, buffer.dtype.computed, kernel.grid, Role.OUTPUT)
                 groups[()][buffer] = Target(shares, is_per_worker=True)
             else:

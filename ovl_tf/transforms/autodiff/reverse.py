@@ -56,7 +56,7 @@ class ReverseSweep:
         self._active = active
         self._seeds = seeds  # each output's gradient
         self._sinks = sinks
-        self._bounds = loop_bounds(kernel)
+        self._bounds = loop_bounds(kernel, has_succeeded=True)
         self._settled = settled_loads(kernel.body)
         self._shadows: dict[Buffer, Buffer] = {}  # the adjoints of local buffers
         self._adjoints: dict[Operand, Adjoint] = {}
@@ -178,7 +178,11 @@ class ReverseSweep:
         """Whether all that carries an adjoint between iterations is sums."""
         statements, changed = list(walk(loop.body)), stored_buffers(loop.body)
         for buffer in outer_locals(loop):
-            if buffer in changed and buffer in self._active:
+            uses = {
+                s.index for s in statements if isinstance(s, Load | Store) and s.buffer is buffer
+            }
+            has_own_elements = any(set(axis) == {loop.index} for axis in zip(*uses, strict=True))
+            if buffer in changed and buffer in self._active and not has_own_elements:
                 reduction = reduction_of(buffer, statements) if buffer.is_variable else None
                 if reduction is None or reduction.primitive is not p.ADD:
                     return False

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ovl_tf.ir import faults
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.nodes import (
     TRUE,
     Buffer,
-    Check,
     Const,
-    Fault,
     Kernel,
     Load,
     Operand,
@@ -20,6 +17,7 @@ from ovl_tf.ir.nodes import (
     Store,
     dim_operand,
 )
+from ovl_tf.transforms.bounds_checks import check_as_accessed
 from ovl_tf.transforms.fusion.inverse import Writer, Writers
 from ovl_tf.transforms.rewriter import KernelRewriter
 from ovl_tf.transforms.terms import Term, all_in_range, when
@@ -42,21 +40,13 @@ class _Worker(KernelRewriter):
         if store.buffer.role is Role.LOCAL or store.buffer in self._kept:
             super().store(store)
         else:
-            self._check_index(store)
+            check_as_accessed(self.builder, store, self.operands(store.index))
 
     def load(self, load: Load) -> Operand:
         if load.buffer not in self._elements:
             return super().load(load)
-        self._check_index(load)
+        check_as_accessed(self.builder, load, self.operands(load.index))
         return self.builder.load(self._elements[load.buffer])
-
-    def _check_index(self, access: Load | Store) -> None:
-        """An access that fusion removes must still fail where it would have."""
-        for axis, size in enumerate(access.buffer.shape):
-            reported = self.operand(access.index[axis]), dim_operand(size)
-            condition = self.builder.compute(p.IN_RANGE, *reported)
-            message = faults.axis_description(access.buffer, axis)
-            self.builder.check(Check(condition, Fault.INDEX, message, access.location, reported))
 
     def _variable(self, buffer: Buffer) -> Buffer:
         return self.builder.variable(Const(0, buffer.dtype.computed), buffer.name)
@@ -100,7 +90,7 @@ class Inliner(_Worker):
     def load(self, load: Load) -> Operand:
         if load.buffer not in self._writers:
             return super().load(load)
-        self._check_index(load)
+        check_as_accessed(self.builder, load, self.operands(load.index))
         element = self._variable(load.buffer)
         for writer in self._writers[load.buffer]:
             position, exists = self._worker_of(load, writer)

@@ -7,10 +7,17 @@ from dataclasses import replace
 from ovl_tf.ir import equalities
 from ovl_tf.ir.nodes import Program
 from ovl_tf.transforms.rewriter import KernelRewriter, Rewriter
+from ovl_tf.transforms.simplify.dead_code import prune
 
 
 def simplify(program: Program) -> Program:
     return Rewriter(equalities.solve(program.requirements)).program(program)
+
+
+def tidied(program: Program) -> Program:
+    """Simplified, with the same inputs and with every access that could fail."""
+    simple = with_signature_of(program, simplify(program))
+    return replace(simple, kernels=tuple(prune(k, keep_accesses=True) for k in simple.kernels))
 
 
 def with_signature_of(source: Program, program: Program) -> Program:
