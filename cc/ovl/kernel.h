@@ -36,9 +36,9 @@ OVL_INLINE auto range_length(Vec<int64_t, N> start, Vec<int64_t, N> stop, Vec<in
 
 namespace {
 
-constexpr int lane_count(int element_bytes, int registers) {
+constexpr int lane_count(int element_bytes, int registers, int most = 64) {
   const int lanes = kVectorBytes / element_bytes * registers;
-  return lanes < 64 ? lanes : 64;
+  return lanes < most ? lanes : most;
 }
 
 // Calls step(first, active) on each vector of [begin, end), whose length is a multiple of Multiple.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from ovl_tf.analysis.affine import Forms, values_in
@@ -159,15 +159,28 @@ def _keeps_order(group: list[Load | Store], loop: Loop, forms: Forms, inner: set
         if len(group) == 1 and not any(isinstance(s, Loop) for s in walk(loop.body)):
             return True  # the lanes of one store land in order
     offsets = {forms.of(access.index[0]) for access in group}
-    parts = [dims.split(offset, loop.index) for offset in offsets]
-    if len(parts) > 16 or any(part is None or inner & set(values_in(part[1])) for part in parts):
+    parts = [dims.split(offset, loop.index) or (0, 0) for offset in offsets]
+    stride, rest = parts[0]
+    if len(parts) > 16 or any(other != stride for other, _ in parts):
         return False
-    strides = {part[0] for part in parts if part}
-    stride = strides.pop()
-    if strides or not isinstance(stride, int) or not 0 < abs(stride) < 1 << 16:
+    if not isinstance(stride, int) or not 0 < abs(stride) < 1 << 16:
         return False
     span = abs(stride) * forms.of(loop.count)
+    if any(inner & set(values_in(other)) for _, other in parts):
+        return len(parts) == 1 and _moves_by_whole_rows(rest, inner, span)
     return all(a == b or _never_meet(a - b, stride, span) for a in offsets for b in offsets)
+
+
+def _moves_by_whole_rows(offset: Dim, inner: set[Value], span: Dim) -> bool:
+    """Then each iteration keeps to a column of its own."""
+    if len(dims.terms(span)) != 1 or values_in(span):
+        return False
+    ((sizes, length),) = dims.terms(span)
+    return all(
+        factor % length == 0 and not Counter(sizes) - Counter(monomial)
+        for monomial, factor in dims.terms(offset)
+        if not inner.isdisjoint(monomial)
+    )
 
 
 def _never_meet(distance: Dim, stride: int, span: Dim) -> bool:

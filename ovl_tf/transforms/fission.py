@@ -6,11 +6,12 @@ There it can be blocked as a matrix product is, and its gradient is made of cont
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ovl_tf.analysis.contractions import contractions_in
+from ovl_tf.analysis.contractions import Contraction, contractions_in
+from ovl_tf.analysis.cost import extent
 from ovl_tf.analysis.dependence import reduction_of
 from ovl_tf.analysis.loop_bounds import settled_loads
 from ovl_tf.analysis.reductions import Listing, Reduction
@@ -19,6 +20,7 @@ from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Shape
 from ovl_tf.ir.graph import Argument, Graph, Result, Source, Step, unpaired
 from ovl_tf.ir.nodes import (
+    TRUE,
     Allocate,
     Buffer,
     Check,
@@ -32,6 +34,7 @@ from ovl_tf.ir.nodes import (
     Statement,
     Store,
     Value,
+    dim_operand,
     stored_buffers,
     walk,
 )
@@ -44,17 +47,23 @@ from ovl_tf.transforms.signatures import program_of
 from ovl_tf.transforms.simplify.canonical import tidied
 from ovl_tf.transforms.simplify.dead_code import prune
 from ovl_tf.transforms.slices import Slice
-from ovl_tf.transforms.terms import each_index
+from ovl_tf.transforms.terms import Term, each_index, when
 
 # A temporary may be this many times the size of the op's tensors, or else this many elements.
 _MOST_GROWTH, _SMALL = 4, 1 << 22
 _MAX_KERNELS = 16
+_BLOCK = 128  # rows and columns, about, that a thread needs in order to run at full speed
+_MAX_PARTS, _FEWEST_TERMS = 8, 512
 
 Item = TypeVar("Item")
 
 
-def split_contractions(program: Program, keeps_last: bool = True) -> Program:
-    """With `keeps_last`, one that a target can block where it stands keeps the work after it."""
+def split_contractions(program: Program, is_final: bool = True) -> Program:
+    """Unless the program `is_final`, its gradient is still to be derived.
+
+    If it is, a contraction that a target can block where it stands keeps the work after it, and one
+    with few results and many terms is summed in parts.
+    """
     if len(program.kernels) != 1:
         return program
     (kernel,), kernels, scratch = program.kernels, list[Kernel](), list(program.scratch)
@@ -65,15 +74,17 @@ def split_contractions(program: Program, keeps_last: bool = True) -> Program:
         if listing and (unfolded := unfold_linear_recurrences(listing)) is not kernel:
             kernel, is_changed = unfolded, True
             continue
-        if listing is None or not found or whole_sum(listing):
+        if listing is None:
             break
-        if keeps_last and len(found) == 1 and stands_alone(listing, found[0].reduction):
+        movable = next((c for c in found if _can_move(program, listing, c.reduction)), None)
+        if movable is None:
             break
-        reduction = next((c.reduction for c in found if _can_move(program, listing, c[0])), None)
-        if reduction is None:
+        reduction, parts = movable.reduction, _parts(listing, movable) if is_final else 1
+        is_alone = is_final and len(found) == 1 and stands_alone(listing, reduction)
+        if parts == 1 and (is_alone or whole_sum(listing)):
             break
         locals_ = _locals_needed(listing, reduction)
-        first, kernel = _share(kernel, locals_) if locals_ else _lift(listing, reduction)
+        first, kernel = _share(kernel, locals_) if locals_ else _lift(listing, reduction, parts)
         kernels.append(first)
         scratch += (b for b in stored_buffers(first.body) if b.role is Role.SCRATCH)
     if not kernels and not is_changed:
@@ -86,7 +97,7 @@ def as_steps(source: Program) -> Graph | None:
     """The program as a graph with each contraction in a step of its own, if that changes it."""
     if not any(isinstance(s, Loop) for kernel in source.kernels for s in walk(kernel.body)):
         return None
-    program = split_contractions(tidy := tidied(source), keeps_last=False)
+    program = split_contractions(tidy := tidied(source), is_final=False)
     if program is tidy:
         return None
     sources: dict[Buffer, Source] = {b: Argument(k) for k, b in enumerate(program.inputs)}
@@ -140,6 +151,19 @@ def _can_move(program: Program, listing: Listing, reduction: Reduction) -> bool:
     return all(dims.is_nonnegative(room - n) or dims.is_nonnegative(_SMALL - n) for n in sizes)
 
 
+def _parts(listing: Listing, contraction: Contraction) -> int:
+    """How many runs to cut the outermost loop into, so that there is work for several threads."""
+    reduction, rows, columns = contraction
+
+    def size(axes: Iterable[Value]) -> int:
+        return extent(dims.product(listing.counts[axis] for axis in axes))
+
+    batch = size(k for k in _axes_of(listing, reduction) if k not in rows + columns)
+    blocks = batch * -(-size(rows) // _BLOCK) * -(-size(columns) // _BLOCK)
+    most = min(_MAX_PARTS, size(reduction.summed[:1]), size(reduction.summed) // _FEWEST_TERMS)
+    return most if blocks < _MAX_PARTS and most > 1 else 1
+
+
 def _locals_needed(listing: Listing, reduction: Reduction) -> list[Buffer]:
     """If it reads any local buffer, then all that are complete before it and read from then on."""
     if not listing.local_loads(reduction):
@@ -178,29 +202,39 @@ def _shape_of(listing: Listing, reduction: Reduction) -> Shape:
     return tuple(dims.maximum(listing.counts[k], 0) for k in _axes_of(listing, reduction))
 
 
-def _lift(listing: Listing, reduction: Reduction) -> tuple[Kernel, Kernel]:
+def _lift(listing: Listing, reduction: Reduction, parts: int) -> tuple[Kernel, Kernel]:
     kernel, target, builder = listing.kernel, reduction.target, Builder()
-    axes = _axes_of(listing, reduction)
-    results = Buffer(target.name, target.dtype, _shape_of(listing, reduction), Role.SCRATCH)
-    position = tuple(Value(int64, axis.name) for axis in axes)
+    axes, shape = _axes_of(listing, reduction), (parts, *_shape_of(listing, reduction))
+    results = Buffer(target.name, target.dtype, shape[parts == 1 :], Role.SCRATCH)
+    part, own = Value(int64, "part"), tuple(Value(int64, axis.name) for axis in axes)
+    position = (part, *own)[parts == 1 :]
+    whole, *others = (listing.counts[k] for k in reduction.summed)
+    run = dims.floor_divide(whole + parts - 1, parts)
     with builder.block() as body:
         total = builder.variable(reduction.identity(), target.name)
-        with each_index(builder, [listing.counts[k] for k in reduction.summed]) as indices:
-            counters = zip((*axes, *reduction.summed), position + indices, strict=True)
-            copy = Slice(listing, builder, dict(counters))
-            with copy.under(reduction.guards):
+        with each_index(builder, [run, *others]) as (first, *indices):
+            outermost = Term(builder, first)
+            is_counted: Operand = TRUE
+            if parts > 1:
+                outermost += Term(builder, part) * dim_operand(run)
+            if run * parts != whole:
+                is_counted = outermost.less(dim_operand(whole)).operand
+            counters = (*axes, *reduction.summed), (*own, outermost.operand, *indices)
+            copy = Slice(listing, builder, dict(zip(*counters, strict=True)))
+            with when(builder, is_counted), copy.under(reduction.guards):
                 combine = p.SUBTRACT if reduction.is_negated else reduction.primitive
                 term = copy.value(reduction.term)
                 builder.store(total, (), builder.compute(combine, builder.load(total), term))
         builder.store(results, position, builder.load(total))
-    first = Kernel(kernel.name, results.shape, position, tuple(body))
-    return first, prune(_WithResults(listing, reduction, results).kernel(kernel))
+    lifted = Kernel(kernel.name, results.shape, position, tuple(body))
+    return lifted, prune(_WithResults(listing, reduction, results, parts).kernel(kernel))
 
 
 class _WithResults(KernelRewriter):
-    def __init__(self, listing: Listing, reduction: Reduction, results: Buffer) -> None:
+    def __init__(self, listing: Listing, reduction: Reduction, results: Buffer, parts: int) -> None:
         super().__init__()
         self._listing, self._reduction, self._results = listing, reduction, results
+        self._parts = [(dim_operand(k),) for k in range(parts)] if parts > 1 else [()]
 
     def store(self, store: Store) -> None:
         if store is not self._reduction.store:
@@ -216,8 +250,9 @@ class _WithResults(KernelRewriter):
                 axes = self.operands(_axes_of(self._listing, reduction))
                 index = tuple(map(self._again, reduction.store.index))
                 target = self.buffers[reduction.target]
-                both = builder.load(target, index), builder.load(self._results, axes)
-                builder.store(target, index, builder.compute(reduction.primitive, *both))
+                for part in self._parts:
+                    both = builder.load(target, index), builder.load(self._results, (*part, *axes))
+                    builder.store(target, index, builder.compute(reduction.primitive, *both))
 
     def _again(self, operand: Operand) -> Operand:
         """It is the same all through the nest, but may have been computed inside."""

@@ -189,10 +189,12 @@ class _Unfolder(KernelRewriter):
     def _add_rows(self, all_fades: Term) -> None:
         builder, listing, found = self.builder, self._listing, self._found
         total, length = self.buffers[found.buffer], dim_operand(found.buffer.shape[0])
-        faded = builder.variable(all_fades.operand, "all_fades")
-        with repeat(builder, length) as d:
-            start = Term(builder, builder.load(total, (d,)))
-            builder.store(total, (d,), start.scale(builder.load(faded)).operand)
+        start, first, *_ = listing.uses[found.buffer]
+        is_from_zero = isinstance(start, Allocate) and start.fill == Const(0, total.dtype)
+        if not is_from_zero or found.loop not in listing.places[first].loops:
+            with repeat(builder, length) as d:
+                old = Term(builder, builder.load(total, (d,)))
+                builder.store(total, (d,), old.scale(all_fades).operand)
         position: dict[Operand, Operand] = {k: self.operand(k) for k in listing.kernel.position}
         with repeat(builder, dim_operand(self._count), found.loop.index.name) as j:
             copy = Slice(listing, builder, {**position, found.loop.index: j})

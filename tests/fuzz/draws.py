@@ -2,8 +2,6 @@
 
 import random
 
-from ovl_tf.frontend.context import active
-
 
 class Draws:
     """A `random.Random` out of the tracer's sight, which would refuse a draw in a traced block."""
@@ -15,8 +13,5 @@ class Draws:
         return lambda *arguments: _untraced(lambda: getattr(self._random, name)(*arguments))
 
 
-def _untraced(function):
-    token = active.set(None)
-    result = function()
-    active.reset(token)
-    return result
+# A new context has no trace. This has no source, so the tracer does not see the context either.
+_untraced = eval("lambda function: __import__('contextvars').Context().run(function)")

@@ -264,6 +264,12 @@ OVL_INLINE Vec<T, N> read_strided(const T* p, int64_t stride, Active active) {
   if (is_known_to_be(stride, 1)) return read<N>(p, active);
   if (is_known_to_be(stride, -1)) return reverse(read<N>(p - (N - 1), reverse(active)));
   if constexpr (kSame<Active, All>) {
+    if (is_known_to_be(stride, 2)) {  // the second half starts early, so as to end at the last lane
+      const Vec<T, N> low = read<N>(p), high = read<N>(p + N - 1);
+      return assemble<T, N>([&](int k) __attribute__((always_inline)) {
+        return k < N / 2 ? lane(low, 2 * k) : lane(high, 2 * k - (N - 1));
+      });
+    }
     return assemble<T, N>([=](int k) { return p[k * stride]; });
   } else {
     return read_at(p, ramp<N>(0, stride), active);
@@ -295,6 +301,29 @@ OVL_INLINE void store(S* p, Value value, Active active) {
 template <class S, class Value, class Active>
 OVL_INLINE void store_strided(S* p, int64_t stride, Value value, Active active) {
   internal::write_strided(internal::as_raw(p), stride, internal::encode<S>(value), active);
+}
+
+// Lane k of the n-th value goes to p[k * (the number of values) + n].
+template <class S, class Active, class... Values>
+OVL_INLINE void store_interleaved(S* p, Active active, Values... values) {
+  constexpr int kCount = sizeof...(values);
+  const auto store_all = [&](auto first, auto... others) __attribute__((always_inline)) {
+    constexpr int N = sizeof(first) / sizeof(S);
+    const decltype(first) parts[] = {first, others...};
+#pragma GCC unroll 4
+    for (int n = 0; n < kCount; ++n) {
+      if constexpr (internal::kSame<Active, All>) {
+        const auto element = [&](int k) __attribute__((always_inline)) {
+          return lane(parts[(n * N + k) % kCount], (n * N + k) / kCount);
+        };
+        internal::write(internal::as_raw(p) + n * N,
+                        internal::assemble<internal::RawOf<S>, N>(element));
+      } else {
+        internal::write_strided(internal::as_raw(p) + n, kCount, parts[n], active);
+      }
+    }
+  };
+  store_all(internal::encode<S>(values)...);
 }
 
 // Where offsets repeat, the last active lane wins.

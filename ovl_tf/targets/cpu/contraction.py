@@ -213,22 +213,23 @@ class _Blocker:
 
     @contextlib.contextmanager
     def _each(
-        self, slow: Block, fast: Block, pitch: int
+        self, slow: Block, fast: Block, pitch: int, is_by_columns: bool = False
     ) -> Iterator[tuple[dict[Operand, Operand], Term]]:
         """Loops over two blocks, with vectors along the second. Gives the counters and a place."""
         known: dict[Operand, Operand] = {k: k for k in self._batch}
-        with (
-            slow.runs(known) as slow_start,
-            fast.runs(known) as fast_start,
-            slow.stretch(known, slow_start) as row,
-            fast.stretch(known, row * pitch + fast_start) as place,
-        ):
+        with contextlib.ExitStack() as loops:
+            starts = {block: loops.enter_context(block.runs(known)) for block in (slow, fast)}
+            order = (fast, slow) if is_by_columns else (slow, fast)
+            places = {b: loops.enter_context(b.stretch(known, starts[b])) for b in order}
             self._vector_loops.add(fast.step)
-            yield known, place
+            yield known, places[slow] * pitch + places[fast]
 
     def _pack(self, side: Side, slow: Block, fast: Block, pitch: int, offset: Term) -> None:
         builder, operands = self._builder, self._operands
-        with self._each(slow, fast, pitch) as (known, place):
+        # Where packing transposes, each lane reads on along its row while that is in the cache.
+        along = self._along(self._loads(side))
+        is_by_columns = slow.blocking.inner in along and fast.blocking.inner not in along
+        with self._each(slow, fast, pitch, is_by_columns) as (known, place):
             copy = _Packer(self._listing, builder, known)
             copy.side, copy.parts = side, operands
             for check in operands.checks[side]:

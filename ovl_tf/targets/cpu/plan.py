@@ -18,6 +18,7 @@ from ovl_tf.ir import primitives as p
 from ovl_tf.ir.nodes import Buffer, Check, Kernel, Loop, dim_operand, stored_buffers, walk
 from ovl_tf.targets.cpu.blocked_sums import ALONE, IN_LANES, in_blocks
 from ovl_tf.targets.cpu.contraction import Blocked, Product, block_contraction
+from ovl_tf.targets.cpu.interleaving import unroll_period
 from ovl_tf.targets.cpu.loop_partitioning import Interior, interior_of
 from ovl_tf.targets.cpu.packing import pack_rows
 from ovl_tf.targets.cpu.prefetch import fetching_next_rows
@@ -53,6 +54,10 @@ def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> P
     obstacle = obstacle_in(kernel.body) if kernel.grid else "there is only one"
     if opt_level >= 2 and not obstacle and (blocked := block_contraction(kernel)):
         return _in_blocks_and_tiles(blocked)
+    if not obstacle and (unrolled := unroll_period(kernel)):
+        plan = _cheapest(unrolled.kernel, None, opt_level)
+        plan.notes.append("each worker takes the elements that share a quotient of the last axis")
+        return replace(plan, originals=unrolled.originals)
     kernel = with_stores_along_last_axis(kernel)
     if not obstacle and (tiled := tile(kernel)):
         loops = {s: region_of(s.body, s.index, trip_count(s), {})[0] for s in tiled.loops}

@@ -13,8 +13,8 @@ from ovl_tf.targets.common.statements import Interface, ScalarPrinter, Source
 from ovl_tf.targets.cpu.loop_partitioning import Interior
 from ovl_tf.targets.cpu.plan import Plan
 from ovl_tf.targets.cpu.product_printer import print_product
-from ovl_tf.targets.cpu.vector_printer import MOST_LANES, VectorPrinter, lane_count
-from ovl_tf.targets.cpu.vectorize import Region
+from ovl_tf.targets.cpu.vector_printer import VectorPrinter, lane_count
+from ovl_tf.targets.cpu.vectorize import MOST_LANES, Region
 
 _MAX_STACK_ELEMENTS = 1024  # over all local tensors, counting a copy per lane as 16
 

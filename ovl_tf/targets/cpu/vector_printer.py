@@ -25,13 +25,12 @@ from ovl_tf.ir.primitives import ADD, CAST, WHERE, Primitive
 from ovl_tf.ir.types import DType, bool_
 from ovl_tf.targets.common.spelling import c_type
 from ovl_tf.targets.common.statements import Interface, ScalarPrinter, Source
-from ovl_tf.targets.cpu.vectorize import Region
-
-MOST_LANES = 64
+from ovl_tf.targets.cpu.vectorize import MOST_LANES, Region
 
 
 def lane_count(region: Region) -> str:
-    return f"ovl::lane_count({region.element_bytes}, {region.registers})"
+    most = f", {region.most_lanes}" if region.most_lanes < MOST_LANES else ""
+    return f"ovl::lane_count({region.element_bytes}, {region.registers}{most})"
 
 
 def _vector_type(dtype: DType) -> str:
@@ -169,6 +168,8 @@ class VectorPrinter(ScalarPrinter):
 
     def store(self, store: Store) -> None:
         buffer = store.buffer
+        if store in self._region.interleaved:
+            return self._store_together(self._region.interleaved[store])
         if buffer in self._allocated_under and buffer not in self._lanes.private:
             return super().store(store)
         # Lanes that were inactive when a local began its life never read it.
@@ -176,6 +177,11 @@ class VectorPrinter(ScalarPrinter):
         if not buffer.is_variable:
             return self._store_element(store, mask)
         return None if self._is_scanned(buffer) else self._assign(buffer, store.value, mask)
+
+    def _store_together(self, group: list[Store]) -> None:
+        if group:
+            values = ", ".join(self.vector(store.value) for store in group)
+            self.line(f"ovl::store_interleaved({self.address(group[0])}, active, {values});")
 
     def _assign(self, variable: Buffer, value: Operand, mask: str) -> None:
         name, old = self._variable(variable), self._current.pop(variable, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovl_tf.analysis.affine import Forms, values_in
 from ovl_tf.analysis.cost import extent, repeats, title_of, trip_count
@@ -26,9 +26,13 @@ from ovl_tf.ir.nodes import (
     Statement,
     Store,
     Value,
+    operand_dim,
     walk,
 )
 from ovl_tf.ir.types import bool_, int32, int64
+from ovl_tf.targets.cpu.interleaving import interleaved_stores
+
+MOST_LANES = 64
 
 _REGISTER_BYTES = 32  # for estimates only: the code is built for the width of its host
 _MAX_PRIVATE_ELEMENTS = 1 << 16
@@ -51,6 +55,8 @@ class Region:
     accumulators: dict[Buffer, Accumulator]
     is_compact: bool  # small enough to compile twice, for whole vectors and for the last one
     ahead: dict[Statement, Dim]  # accesses that prefetch, and from how many elements on
+    interleaved: dict[Store, list[Store]]  # each is printed as this group, which may be empty
+    most_lanes: int = MOST_LANES
 
 
 def obstacle_in(block: Block) -> str | None:
@@ -96,7 +102,7 @@ class LoopPlanner:
             self.notes.insert(notes, f"{title} is not vectorised: {reason}")
             return cost
         region, steps = region_of(loop.body, loop.index, trip_count(loop), carried)
-        steps += 8 * len(carried)
+        region, steps = _in_one_step(region, loop), steps + 8 * len(carried)
         if steps >= cost:
             self.notes.insert(notes, f"{title} is not vectorised: it would not be faster")
             return cost
@@ -104,6 +110,19 @@ class LoopPlanner:
         self.notes[notes:] = [" with ".join([f"{title} is vectorised", *sorted(kinds)])]
         self.regions = {**regions, loop: region}
         return steps
+
+
+def _in_one_step(region: Region, loop: Loop) -> Region:
+    """A few vectors around an inner loop go through it together, and share its scalar work."""
+    count, statements = operand_dim(loop.count), list(walk(loop.body))
+    width = _REGISTER_BYTES // region.element_bytes
+    if not isinstance(count, int) or count not in (2 * width, 4 * width) or count > MOST_LANES:
+        return region
+    accesses = (s for s in statements if isinstance(s, (Load, Store)) and s.index)
+    is_regular = all(region.lanes.stride(s.index[0]) in (0, 1) for s in accesses)
+    if is_regular and len(statements) <= 48 and any(isinstance(s, Loop) for s in statements):
+        return replace(region, registers=count // width, most_lanes=count)
+    return region
 
 
 def _scalar_cost(statement: Statement) -> float:
@@ -123,13 +142,17 @@ def region_of(
     element_bytes = _element_bytes(statements, hot, lanes)
     width = _REGISTER_BYTES // element_bytes
     scans = sum(item.scan is not None for item in accumulators.values())
-    step = 2 + 6 * scans + _step_cost(body, lanes, width)
+    groups = interleaved_stores(body, lanes)
+    rest = tuple(s for s in body if s not in groups)
+    step = (
+        2 + 6 * scans + _step_cost(rest, lanes, width) + sum(len(g) ** 2 for g in groups.values())
+    )
     registers = _registers(statements, hot, lanes, bool(accumulators), extent(count) // width)
     ahead = _ahead(body, lanes)
     if ahead and registers == 4 and extent(count) >= 64 * width:
         registers = 8  # so that each jump is followed by a longer run of memory
     is_compact = len(statements) <= _MAX_DUPLICATED_STATEMENTS
-    region = Region(index, lanes, element_bytes, registers, accumulators, is_compact, ahead)
+    region = Region(index, lanes, element_bytes, registers, accumulators, is_compact, ahead, groups)
     stores = sum(isinstance(s, Store) and bool(s.index) for s in statements)
     tail = _MASKED_STORE_COST * stores if extent(count) % width else 0
     own = (buffer for buffer in lanes.private if buffer.shape)

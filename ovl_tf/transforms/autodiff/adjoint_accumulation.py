@@ -2,23 +2,30 @@
 
 Loads whose index depends only on counters gather their adjoints in one variable, which is added
 to the gradient once, outside the loops that the index does not depend on. Any other load scatters,
-unless it is known to read each element once.
+unless it is known to read each element once. A small input that every worker reads many times over
+has its adjoints gathered in a local tensor first.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ovl_tf.analysis.accesses import accesses_of
+from ovl_tf.analysis.accesses import Access, accesses_of
+from ovl_tf.analysis.affine import values_in
+from ovl_tf.analysis.cost import repeats
+from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
-from ovl_tf.ir.nodes import TRUE, Buffer, Const, Kernel, Load, Operand, Statement, Value
+from ovl_tf.ir.nodes import TRUE, Buffer, Const, Kernel, Load, Operand, Role, Statement, Value
 from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.rewriter import KernelRewriter
-from ovl_tf.transforms.terms import all_in_range, emit_form, when
+from ovl_tf.transforms.terms import all_in_range, each_index, emit_form, when
+
+_MAX_TABLE = 1 << 12  # elements
+_FEWEST_READS = 8  # of each element, by one worker
 
 
 def add_to(builder: Builder, buffer: Buffer, index: tuple[Operand, ...], term: Operand) -> None:
@@ -35,6 +42,22 @@ class Target(NamedTuple):
 
 
 _Element = tuple[Buffer, tuple[Dim, ...]]
+
+
+class _Table:
+    """Its axes are in the order of the loops that walk them, which suits the caches."""
+
+    def __init__(self, source: Buffer, access: Access) -> None:
+        def depth(axis: int) -> int:
+            used = values_in(access.index[axis])
+            return max((k for k, c in enumerate(access.counters) if c in used), default=-1)
+
+        self._axes = sorted(range(len(source.shape)), key=depth)
+        shape = tuple(source.shape[axis] for axis in self._axes)
+        self.buffer = Buffer(f"d_{source.name}", source.dtype.computed, shape, Role.LOCAL)
+
+    def place(self, index: Sequence[Operand]) -> tuple[Operand, ...]:
+        return tuple(index[axis] for axis in self._axes)
 
 
 class Sinks:
@@ -54,11 +77,22 @@ class Sinks:
             element = self._elements[access.statement] = access.statement.buffer, access.index
             always_runs = not access.arms and anchor is not None and anchor is loops[-1]
             self._scopes[anchor][element] = self._scopes[anchor].get(element) or always_runs
+        times = dict(repeats(kernel.body))
+        self._tables = {
+            buffer: _Table(buffer, accesses[buffer][0])
+            for buffer in targets
+            if isinstance(size := dims.product(buffer.shape), int) and 1 < size <= _MAX_TABLE
+            if all(a.is_affine and a.values.isdisjoint(kernel.position) for a in accesses[buffer])
+            if sum(times[a.statement] for a in accesses[buffer]) >= _FEWEST_READS * size
+            if not targets[buffer].is_per_worker
+        }
 
     @contextlib.contextmanager
     def scope(self, anchor: Value | None) -> Iterator[None]:
         """Around the reverse of a loop's body, or with None, of the worker."""
-        builder = self._builder
+        builder, tables = self._builder, self._tables if anchor is None else {}
+        for table in tables.values():
+            builder.allocate(table.buffer, Const(0, table.buffer.dtype))
         for element in self._scopes[anchor]:
             zero = Const(0, element[0].dtype.computed)
             self._sums[element] = builder.variable(zero, f"d_{element[0].name}")
@@ -71,7 +105,15 @@ class Sinks:
                 continue
             index = tuple(emit_form(builder, form, self._copy.values) for form in forms)
             with when(builder, TRUE if is_in_range else all_in_range(builder, index, buffer.shape)):
-                builder.store(gradient, index, total, accumulate=True)
+                if buffer in self._tables:
+                    table = self._tables[buffer]
+                    add_to(builder, table.buffer, table.place(index), total)
+                else:
+                    builder.store(gradient, index, total, accumulate=True)
+        for buffer, table in tables.items():
+            with each_index(builder, buffer.shape) as index:
+                total = builder.load(table.buffer, table.place(index))
+                builder.store(self._targets[buffer].gradient, index, total, accumulate=True)
 
     def add(self, load: Load, adjoint: Operand) -> None:
         if load in self._elements:

@@ -72,7 +72,10 @@ class Tapes:
                 buffer = statement.buffer
                 varying |= {loop for loop, changed in loops.items() if buffer in changed}
                 if buffer.role is Role.LOCAL and statement not in self._settled:
+                    # In the buffer's own layout, so that vectors suit both.
+                    axes = {component: k for k, component in enumerate(statement.index)}
                     around = [loop for loop in loops if loop in varying]
+                    around.sort(key=lambda loop: axes.get(loop.index, -1))
                     self.loads[statement] = self._tape(buffer.name, buffer.dtype, around)
             if isinstance(statement, (Compute, Load)):
                 self._varies_with[statement.result] = varying

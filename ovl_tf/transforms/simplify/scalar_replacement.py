@@ -10,6 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
+from ovl_tf.analysis.affine import Forms, values_in
 from ovl_tf.analysis.cost import repeats
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
@@ -35,12 +36,14 @@ from ovl_tf.transforms.simplify.unrolling import unroll_over
 _MAX_ELEMENTS = 64
 _MAX_VARYING_ELEMENTS = 32  # of a tensor with an index that is not a constant
 _VECTOR = 8  # elements; loops along whole vectors are better vectorised than unrolled
+# How many statements to unroll. An index that is a variable is much the slower one to leave.
+_ROOM_FOR_COUNTERS, _ROOM_FOR_VARIABLES = 600, 6000
 
 
 def replace_with_scalars(program: Program) -> Program:
     program = _split(program)
-    if tensors := _worth_unrolling(program):
-        unrolled = unroll_over(program, tensors)
+    if rooms := _worth_unrolling(program):
+        unrolled = unroll_over(program, rooms, max(rooms.values()))
         split = _split(unrolled)
         program = program if split is unrolled else split
     return program
@@ -55,18 +58,19 @@ def _is_within(buffer: Buffer, most: int) -> bool:
     return bool(buffer.shape) and isinstance(size, int) and 0 < size <= most
 
 
-def _worth_unrolling(program: Program) -> set[Buffer]:
-    statements = list(walk(_body(program)))
+def _worth_unrolling(program: Program) -> dict[Buffer, int]:
+    statements, rooms = list(walk(_body(program))), dict[Buffer, int]()
     allocated = (s.buffer for s in statements if isinstance(s, Allocate))
     small = {buffer for buffer in allocated if _is_within(buffer, _MAX_VARYING_ELEMENTS)}
-    counters = {s.index for s in statements if isinstance(s, Loop) and s.running is None}
-    accesses = (s for s in statements if isinstance(s, (Load, Store)) and s.buffer in small)
-    return {
-        s.buffer
-        for s in accesses
-        if dims.typical(s.buffer.shape[-1]) % _VECTOR
-        or not (s.index[-1] in counters or isinstance(s.index[-1], Const))
-    }
+    forms = Forms(_body(program) if small else ())
+    counters = {s.index for s in statements if isinstance(s, Loop)}
+    for s in statements:
+        if isinstance(s, (Load, Store)) and s.buffer in small:
+            if not all(counters.issuperset(values_in(forms.of(x))) for x in s.index):
+                rooms[s.buffer] = _ROOM_FOR_VARIABLES
+            elif dims.typical(s.buffer.shape[-1]) % _VECTOR:
+                rooms.setdefault(s.buffer, _ROOM_FOR_COUNTERS)
+    return rooms
 
 
 def _split(program: Program) -> Program:

@@ -30,7 +30,6 @@ from ovl_tf.transforms.rewriter import Rewriter
 from ovl_tf.transforms.terms import when
 
 _MAX_ITERATIONS = 32
-_MAX_STATEMENTS = 6000  # that are visited in unrolled loops; most of them fold away
 _MAX_NESTING = 64  # an iteration that may stop takes two levels
 _MAX_ATTEMPTS = 4
 
@@ -39,12 +38,13 @@ class _TooLong(Exception):
     """Its argument is the loop to leave as it is."""
 
 
-def unroll_over(program: Program, tensors: Collection[Buffer]) -> Program:
+def unroll_over(program: Program, tensors: Collection[Buffer], room: int) -> Program:
+    """`room` limits the statements that are copied in unrolled loops, though many fold away."""
     loops = (s for kernel in program.kernels for s in walk(kernel.body) if isinstance(s, Loop))
     chosen = {loop for loop in loops if _moves_along(loop, tensors)}
     for _ in range(_MAX_ATTEMPTS if chosen else 0):
         try:
-            unrolled = _Unroller(chosen).program(program)
+            unrolled = _Unroller(chosen, room).program(program)
         except _TooLong as refusal:
             chosen.remove(refusal.args[0])
         else:
@@ -69,9 +69,9 @@ def _moves_along(loop: Loop, tensors: Collection[Buffer]) -> bool:
 
 
 class _Unroller(Rewriter):
-    def __init__(self, chosen: Collection[Loop]) -> None:
+    def __init__(self, chosen: Collection[Loop], room: int) -> None:
         super().__init__()
-        self._chosen, self._room = chosen, _MAX_STATEMENTS
+        self._chosen, self._room = chosen, room
         self._open: list[Loop] = []
         self._depth = 0
 

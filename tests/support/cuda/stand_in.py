@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+from ovl_tf.ir.text import digest
 from ovl_tf.runtime import build, cache
 from ovl_tf.runtime.cuda import Launcher
 from ovl_tf.runtime.cuda_installation import Installation
@@ -79,8 +80,10 @@ class StandIn:
     """Two GPUs, an sm_90 and an sm_80, that can run these pairs of a program and an opt_level."""
 
     def __init__(self, programs, driver_flags=()):
-        self._numbers = {key: number for number, key in enumerate(dict.fromkeys(programs))}
-        units = [emit_cuda_unit(*key) for key in self._numbers]
+        # By digest, since a trace that has left the cache is made again as another object.
+        distinct = {(digest(program), level): (program, level) for program, level in programs}
+        self._numbers = {key: number for number, key in enumerate(distinct)}
+        units = [emit_cuda_unit(*pair) for pair in distinct.values()]
         self._kernels = ctypes.CDLL(str(_kernel_library(units)))
         self._kernels.unit.restype = ctypes.c_void_p
         self.path = driver_library(*driver_flags)
@@ -99,7 +102,7 @@ class StandIn:
         self.take_log()
 
     def number(self, program, opt_level=3):
-        return self._numbers[program, opt_level]
+        return self._numbers[digest(program), opt_level]
 
     def launcher(self, program, opt_level=3):
         """A new one, whose images name the emulated module and so need no NVRTC."""
