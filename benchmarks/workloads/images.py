@@ -129,4 +129,69 @@ def shuffle(shrink: int) -> Workload:
     )
 
 
-ALL = conv2d, median, shuffle
+@ovl.operator
+def downsample(x, w, bias):
+    batch, channels, length = x.shape
+    shape = [batch, w.shape[0], length // 2]
+    b, f, t = ovl.position_in(shape)
+    y = ovl.output(shape, x.dtype)
+    total = bias[f]
+    for c in range(channels):
+        for k in range(w.shape[2]):
+            source = 2 * t + k - 1
+            if 0 <= source < length:
+                total += x[b, c, source] * w[f, c, k]
+    y[b, f, t] = total * ovl.sigmoid(total)
+    return y
+
+
+def downsample_channels_last(x, w, bias):
+    padded = tf.pad(tf.transpose(x, [0, 2, 1]), [[0, 0], [1, 0], [0, 0]])
+    y = tf.nn.conv1d(padded, tf.transpose(w), 2, "VALID") + bias
+    return tf.transpose(tf.nn.silu(y), [0, 2, 1])
+
+
+def conv1d(shrink: int) -> Workload:
+    batch = max(4 // shrink, 1)
+    return Workload(
+        f"a convolution with stride 2 and SiLU, of {batch} x 128 x 2000 to 192 channels",
+        normal((batch, 128, 2000), (192, 128, 3), (192,), scale=0.2),
+        downsample,
+        [downsample_channels_last],
+        [lambda x, w, bias: functional.silu(functional.conv1d(x, w, bias, 2, 1))],
+        has_gradient=True,
+    )
+
+
+@ovl.operator
+def convolve_each_channel(x, w):
+    b, i, j, c = ovl.position_in(x.shape)
+    y, total = ovl.output_like(x), 0
+    for di in range(w.shape[0]):
+        for dj in range(w.shape[1]):
+            row, column = i + di - w.shape[0] // 2, j + dj - w.shape[1] // 2
+            if 0 <= row < x.shape[1] and 0 <= column < x.shape[2]:
+                total += x[b, row, column, c] * w[di, dj, c]
+    y[b, i, j, c] = total
+    return y
+
+
+def depthwise_in_torch(x, w):
+    weights = w.permute(2, 0, 1)[:, None]
+    y = functional.conv2d(x.permute(0, 3, 1, 2), weights, padding=3, groups=len(weights))
+    return y.permute(0, 2, 3, 1)
+
+
+def depthwise(shrink: int) -> Workload:
+    batch = max(8 // shrink, 1)
+    return Workload(
+        f"a 7 x 7 depthwise convolution of {batch} x 28 x 28 x 192",
+        normal((batch, 28, 28, 192), (7, 7, 192), scale=0.3),
+        convolve_each_channel,
+        [lambda x, w: tf.nn.depthwise_conv2d(x, w[..., None], [1] * 4, "SAME")],
+        [depthwise_in_torch],
+        has_gradient=True,
+    )
+
+
+ALL = conv2d, median, shuffle, conv1d, depthwise

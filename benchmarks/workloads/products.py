@@ -2,11 +2,12 @@
 
 import math
 
+import numba
 import tensorflow as tf
 import torch
 
 import ovl_tf as ovl
-from benchmarks.workloads.workload import Workload, normal
+from benchmarks.workloads.workload import Workload, allocating, normal, parallel
 
 
 @ovl.operator
@@ -85,4 +86,78 @@ def adder(shrink: int) -> Workload:
     )
 
 
-ALL = dense, rbf, adder
+@ovl.operator
+def additive_scores(queries, keys, v):
+    batch, targets, width = queries.shape
+    b, i, j = ovl.position_in([batch, targets, keys.shape[1]])
+    y = ovl.output([batch, targets, keys.shape[1]], v.dtype)
+    y[b, i, j] = sum(v[k] * math.tanh(queries[b, i, k] + keys[b, j, k]) for k in range(width))
+    return y
+
+
+def bahdanau(shrink: int) -> Workload:
+    batch = max(16 // shrink, 1)
+    return Workload(
+        f"the scores of additive attention, {batch} x 50 x 60 x 256",
+        normal((batch, 50, 256), (batch, 60, 256), (256,), scale=0.5),
+        additive_scores,
+        [lambda q, k, v: tf.tensordot(tf.tanh(q[:, :, None] + k[:, None]), v, 1)],
+        [lambda q, k, v: (q[:, :, None] + k[:, None]).tanh_() @ v],
+        has_gradient=True,
+    )
+
+
+@ovl.operator
+def nearest_eight(points):
+    batch, count, width = points.shape
+    b, i = ovl.position_in([batch, count])
+    y, best = ovl.output([batch, count, 8], points.dtype), ovl.zeros(8, points.dtype)
+    for k in range(8):
+        best[k] = math.inf
+    for j in range(count):
+        distance = sum((points[b, i, d] - points[b, j, d]) ** 2 for d in range(width))
+        if distance < best[7]:
+            place = 7
+            while place > 0 and best[place - 1] > distance:
+                best[place] = best[place - 1]
+                place -= 1
+            best[place] = distance
+    for k in range(8):
+        y[b, i, k] = best[k]
+    return y
+
+
+def nearest_by_top_k(points):
+    distances = tf.reduce_sum(tf.square(points[:, :, None] - points[:, None]), 3)
+    return -tf.math.top_k(-distances, 8).values
+
+
+@parallel
+def nearest_in_numba(points, y):
+    y[:] = 1e30
+    for b in numba.prange(len(points)):
+        for i in range(points.shape[1]):
+            best, (px, py, pz) = y[b, i], points[b, i]
+            for j in range(points.shape[1]):
+                dx, dy, dz = px - points[b, j, 0], py - points[b, j, 1], pz - points[b, j, 2]
+                distance, place = dx * dx + dy * dy + dz * dz, 7
+                if distance < best[7]:
+                    while place > 0 and best[place - 1] > distance:
+                        best[place] = best[place - 1]
+                        place -= 1
+                    best[place] = distance
+
+
+def knn(shrink: int) -> Workload:
+    batch = max(8 // shrink, 1)
+    return Workload(
+        f"the eight nearest neighbours in {batch} clouds of 1024 points",
+        normal((batch, 1024, 3), scale=0.3),
+        nearest_eight,
+        [nearest_by_top_k],
+        [lambda p: torch.cdist(p, p).topk(8, largest=False).values.square()],
+        allocating(nearest_in_numba, ((batch, 1024, 8), "f4")),
+    )
+
+
+ALL = dense, rbf, adder, bahdanau, knn

@@ -146,4 +146,32 @@ def search(shrink: int) -> Workload:
     )
 
 
-ALL = segments, layer_norm, dequantise, search
+@ovl.operator
+def pass_messages(x, weights, sources, targets):
+    edge, j = ovl.position_in([weights.shape[0], x.shape[1]])
+    y = ovl.output_like(x)
+    ovl.scatter_add(y, (targets[edge], j), weights[edge] * x[sources[edge], j])
+    return y
+
+
+def messages_by_segments(x, weights, sources, targets):
+    return tf.math.unsorted_segment_sum(tf.gather(x, sources) * weights[:, None], targets, len(x))
+
+
+def messages_in_torch(x, weights, sources, targets):
+    return torch.zeros_like(x).index_add(0, targets, x.index_select(0, sources) * weights[:, None])
+
+
+def messages(shrink: int) -> Workload:
+    nodes, edges = 10_000 // shrink, 100_000 // shrink
+    return Workload(
+        f"a graph convolution's messages along {edges:,} edges, 64 wide",
+        [*normal((nodes, 64), (edges,)), *random().integers(0, nodes, (2, edges))],
+        pass_messages,
+        [messages_by_segments],
+        [messages_in_torch],
+        has_gradient=True,
+    )
+
+
+ALL = segments, layer_norm, dequantise, search, messages

@@ -1,5 +1,6 @@
 """Attention, dynamic programmes and scans."""
 
+import functools
 import math
 
 import numpy as np
@@ -142,4 +143,141 @@ def linear_attention(shrink: int) -> Workload:
     )
 
 
-ALL = attention, crf, linear_attention
+@ovl.operator
+def attend_to_the_past(q, k, v):
+    heads, length, width = q.shape
+    h, i = ovl.position_in([heads, length])
+    y, scores = ovl.output_like(q), ovl.zeros(length, q.dtype)
+    top = -math.inf
+    for j in range(i + 1):
+        scores[j] = sum(q[h, i, d] * k[h, j, d] for d in range(width)) / math.sqrt(width)
+        top = max(top, scores[j])
+    total = 0
+    for j in range(i + 1):
+        scores[j] = math.exp(scores[j] - top)
+        total += scores[j]
+    for d in range(width):
+        y[h, i, d] = sum(scores[j] * v[h, j, d] for j in range(i + 1)) / total
+    return y
+
+
+def attend_with_a_mask(q, k, v):
+    mask = np.triu(np.full([q.shape[1]] * 2, -1e30, np.float32), 1)
+    return tf.nn.softmax(tf.matmul(q, k, transpose_b=True) / math.sqrt(q.shape[2]) + mask) @ v
+
+
+def causal_in_torch(*inputs):
+    return functional.scaled_dot_product_attention(*(x[None] for x in inputs), is_causal=True)[0]
+
+
+def causal_attention(shrink: int) -> Workload:
+    shape = max(24 // shrink, 1), 200, 48
+    return Workload(
+        f"causal attention in three passes, {shape[0]} heads of 200 x 48",
+        normal(shape, shape, shape),
+        attend_to_the_past,
+        [attend_with_a_mask],
+        [causal_in_torch],
+        has_gradient=True,
+    )
+
+
+@ovl.operator
+def selective_scan(x, delta, a, b, c):
+    batch, steps, channels = x.shape
+    row, d = ovl.position_in([batch, channels])
+    y, state = ovl.output_like(x), ovl.zeros(a.shape[1], x.dtype)
+    for t in range(steps):
+        total = 0
+        for n in range(a.shape[1]):
+            fade = math.exp(delta[row, t, d] * a[d, n])
+            state[n] = fade * state[n] + delta[row, t, d] * b[row, t, n] * x[row, t, d]
+            total += c[row, t, n] * state[n]
+        y[row, t, d] = total
+    return y
+
+
+def selective_by_scan(x, delta, a, b, c):
+    def step(carried, item):
+        x, delta, b, c = item
+        state = tf.exp(delta[..., None] * a) * carried[0] + (delta * x)[..., None] * b[:, None]
+        return state, tf.reduce_sum(c[:, None] * state, 2)
+
+    items = tuple(tf.transpose(each, [1, 0, 2]) for each in (x, delta, b, c))
+    start = tf.zeros([len(x), *a.shape]), tf.zeros([len(x), len(a)])
+    return tf.transpose(tf.scan(step, items, start)[1], [1, 0, 2])
+
+
+def selective_in_torch(xs, deltas, a, bs, cs):
+    state, outputs = 0, []
+    for x, delta, b, c in zip(*(each.unbind(1) for each in (xs, deltas, bs, cs)), strict=True):
+        state = (delta[..., None] * a).exp() * state + (delta * x)[..., None] * b[:, None]
+        outputs.append((state @ c[..., None])[..., 0])
+    return torch.stack(outputs, 1)
+
+
+def mamba(shrink: int) -> Workload:
+    shape = max(4 // shrink, 1), 256, 256
+    x, delta, a, b, c = normal(shape, shape, (256, 16), (*shape[:2], 16), (*shape[:2], 16))
+    return Workload(
+        f"a selective scan, {shape[0]} x 256 steps of 256 channels with 16 states",
+        [x, abs(delta) / 10, -abs(a), b, c],
+        selective_scan,
+        [selective_by_scan],
+        [selective_in_torch],
+        has_gradient=True,
+    )
+
+
+def log_add(a, b):
+    top = max(a, b)
+    return top + math.log(math.exp(a - top) + math.exp(b - top))
+
+
+@ovl.operator
+def ctc_loss(logits, labels, lengths):
+    batch, _, classes = logits.shape
+    b, places = ovl.position_in(batch), 2 * labels.shape[1] + 1
+    y, alpha = ovl.output(batch, logits.dtype), ovl.zeros(places, logits.dtype)
+    for s in range(1, places):
+        alpha[s] = -1e30
+    for t in range(lengths[b]):
+        top = max(logits[b, t, c] for c in range(classes))
+        scale = top + math.log(sum(math.exp(logits[b, t, c] - top) for c in range(classes)))
+        for s in reversed(range(places)):
+            label = labels[b, s // 2] if s % 2 == 1 else 0
+            total = alpha[s]
+            if s >= 1:
+                total = log_add(total, alpha[s - 1])
+            if s >= 3 and s % 2 == 1 and label != labels[b, s // 2 - 1]:
+                total = log_add(total, alpha[s - 2])
+            alpha[s] = total + logits[b, t, label] - scale
+    y[b] = -log_add(alpha[places - 1], alpha[places - 2])
+    return y
+
+
+def ctc_in_tensorflow(logits, labels, lengths, is_sparse=False):
+    counts = tf.fill([len(labels)], labels.shape[1])
+    labels = tf.sparse.from_dense(labels) if is_sparse else labels
+    return tf.nn.ctc_loss(labels, logits, counts, lengths, logits_time_major=False, blank_index=0)
+
+
+def ctc_in_torch(logits, labels, lengths):
+    scores, counts = logits.log_softmax(2).transpose(0, 1), [labels.shape[1]] * len(labels)
+    return functional.ctc_loss(scores, labels, lengths, torch.tensor(counts), reduction="none")
+
+
+def ctc(shrink: int) -> Workload:
+    batch, rng = max(32 // shrink, 2), random()
+    labels, lengths = rng.integers(1, 40, (batch, 20), np.int32), rng.integers(60, 101, batch, "i4")
+    return Workload(
+        f"the CTC loss of {batch} sequences of up to 100, with 20 labels among 40",
+        [*normal((batch, 100, 40)), labels, lengths],
+        ctc_loss,
+        [ctc_in_tensorflow, functools.partial(ctc_in_tensorflow, is_sparse=True)],
+        [ctc_in_torch],
+        has_gradient=True,
+    )
+
+
+ALL = attention, crf, linear_attention, causal_attention, mamba, ctc

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ovl_tf.dispatch import hosts
 from ovl_tf.dispatch.inputs import Input
@@ -15,6 +15,7 @@ from ovl_tf.frontend.values.shapes import HasTensorType, TensorType
 from ovl_tf.ir.dims import StaticShape
 from ovl_tf.ir.graph import Argument, Graph, Paired, Result, Source, Step
 from ovl_tf.ir.nodes import Program
+from ovl_tf.ir.types import DType
 
 
 class Application:
@@ -55,6 +56,36 @@ class Application:
     @property
     def is_differentiable(self) -> bool:
         return not self.is_eager or (self.site is not None and self.site.is_differentiable)
+
+
+class Precedent(NamedTuple):
+    """What an application had, apart from its tensors."""
+
+    specialisation: Specialisation
+    inputs: Sequence[tuple[DType, StaticShape]]
+    pairing: Callable[[], Callable[[], Paired | None]]  # makes a new one
+
+
+class Repeated(Application):
+    """An eager application that is just like an earlier one, where no gradient can be taken.
+
+    It is usually run at once, so it only fills in what is asked for.
+    """
+
+    __slots__ = ("precedent", "values")
+
+    def __init__(self, precedent: Precedent, values: Sequence[Any]) -> None:
+        self.precedent, self.values = precedent, values
+        self.tensors = self.readers = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Application.__slots__:
+            raise AttributeError(name)
+        (specialisation, types, pairing), notes = self.precedent, (self.tensors, self.readers)
+        inputs = [Input(x, *kind, True) for x, kind in zip(self.values, types, strict=True)]
+        super().__init__(specialisation, inputs, True, pairing(), None)
+        self.tensors, self.readers = notes
+        return getattr(self, name)
 
 
 def _infix(name: str, reflected: bool = False) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -23,6 +23,9 @@ class Host(Protocol):
 
     def read(self, value: Any) -> Input | None:
         """The input as it is now, or None if `value` holds none of the framework's tensors."""
+
+    def plain_signature(self, values: Sequence[Any]) -> Sequence[Hashable] | None:
+        """Their dtypes and shapes, if all are eager tensors and there is no site to remember."""
 
     def site_of(self, inputs: Sequence[Any]) -> Site | None:
         """For an operator that is being applied to these. None if there is nothing to remember."""

@@ -10,9 +10,9 @@ from typing import Any, overload
 from ovl_tf._recent import Recent
 from ovl_tf.dispatch import hosts
 from ovl_tf.dispatch.fingerprint import fingerprint
-from ovl_tf.dispatch.handles import Application, Handle, Lazy, Output
+from ovl_tf.dispatch.handles import Application, Handle, Lazy, Output, Precedent, Repeated
 from ovl_tf.dispatch.inputs import Input, read_array
-from ovl_tf.dispatch.pairing import Pairing
+from ovl_tf.dispatch.pairing import Pairing, are_plain
 from ovl_tf.dispatch.parameters import Parameters
 from ovl_tf.dispatch.specialisation import Family
 from ovl_tf.errors import OperatorError, OperatorTypeError, OperatorValueError
@@ -21,6 +21,7 @@ from ovl_tf.frontend.tracing import Subject, definition_of
 from ovl_tf.frontend.translation import source
 
 _families: Recent[Hashable, Family] = Recent(1024)
+_precedents: Recent[Hashable, Precedent] = Recent(1024)
 
 
 class OperatorFunction:
@@ -43,13 +44,21 @@ class OperatorFunction:
         del vars(self)["__wrapped__"]  # a framework may unwrap an operator given as an argument
 
     def __call__(self, /, *tensors: Any, **constants: Any) -> Handle:
+        host, key = hosts.current(), None
+        if host is not None and (signature := host.plain_signature(tensors)) is not None:
+            mark = fingerprint(self.function, *constants, *constants.values())
+            key = mark and (self, self.is_gradient, mark, *signature)
+            if (precedent := _precedents.get(key)) is not None:
+                return Handle(Repeated(precedent, tensors))
         try:
-            return Handle(self.apply(tensors, constants))
+            return Handle(self.apply(tensors, constants, key))
         except OperatorError as error:
             blame_caller(error)
             raise
 
-    def apply(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Application:
+    def apply(
+        self, arguments: Sequence[Any], keywords: dict[str, Any], remember_as: Hashable = None
+    ) -> Application:
         names, arguments, constants = self.parameters.bind(self.name, arguments, keywords)
         if self._forbid_none:
             for name, value in constants.items():
@@ -86,6 +95,10 @@ class OperatorFunction:
             )
             is_repeatable = functools.partial(self._still_has, mark, constants)
             specialisation = family.specialise(subject, shapes, is_eager, is_repeatable)
+        elif remember_as is not None and are_plain(constants.values()):
+            again = functools.partial(Pairing, self, constants, specialisation, shapes, True)
+            types = [(item.dtype, item.sizes) for item in inputs]
+            _precedents.setdefault(remember_as, Precedent(specialisation, types, again))
         pairing = Pairing(self, constants, specialisation, shapes, is_eager)
         site = None if host is None else host.site_of(inputs)
         if self.gradient is not None:

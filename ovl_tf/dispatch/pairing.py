@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -138,6 +138,13 @@ class Pairing:
                     f"{wanted.tensor_type}. Declare it with `ovl.output_like({buffer.name})`"
                 )
         return [None if item is None else item._only_output() for item in items]
+
+
+def are_plain(constants: Iterable[Any]) -> bool:
+    """Such constants cannot change, so a gradient can be traced with them at any later time."""
+    return all(
+        type(value) in _PLAIN or (type(value) is tuple and are_plain(value)) for value in constants
+    )
 
 
 class _NotData(Exception):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,11 +43,14 @@ def _element(tensor: Any, position: Any) -> Any:
 class _Elementwise(OperatorFunction):
     """Python and NumPy scalars among the operands take the dtype of the last tensor."""
 
-    def apply(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Application:
+    def apply(
+        self, arguments: Sequence[Any], keywords: dict[str, Any], remember_as: Hashable = None
+    ) -> Application:
         # The condition of `where` has a dtype of its own, and no operator has more operands.
         conditions, operands = arguments[:-2], arguments[-2:]
         may_wrap = self.name in ("add", "sub", "mul", "where")
-        return super().apply([*conditions, *_with_typed_numbers(operands, may_wrap)], keywords)
+        typed = [*conditions, *_with_typed_numbers(operands, may_wrap)]
+        return super().apply(typed, keywords, remember_as)
 
 
 def _with_typed_numbers(operands: Sequence[Any], may_wrap: bool) -> Sequence[Any]:

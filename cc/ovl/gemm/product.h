@@ -30,6 +30,7 @@ struct Matrix {
     return r < run_length ? data + r * row_stride
                           : data + r / run_length * run_stride + r % run_length * row_stride;
   }
+  Matrix from_column(int64_t j) const { return {data + j, row_stride, run_length, run_stride}; }
   operator Matrix<const T>() const { return {data, row_stride, run_length, run_stride}; }
 };
 
@@ -259,7 +260,7 @@ __attribute__((noinline)) void multiply(Matrix<const T> left, Range rows, Packed
   }
 }
 
-// Up to this many rows, in all the products with one right factor, do not pay for packing it.
+// Up to this many rows do not pay for packing the right factor.
 constexpr int64_t kFewRows = 12;
 
 // Adds `Terms` rows of `right`, from `first` on, each times its element of a row of `left`.
@@ -288,11 +289,9 @@ void add_terms(Matrix<const T> left, Range rows, Matrix<const T> right, int64_t 
   }
 }
 
-// As `multiply`, reading the right factor once, as it lies.
 template <class T>
-__attribute__((noinline)) void multiply_in_place(Matrix<const T> left, Range rows,
-                                                 Matrix<const T> right, int64_t depth,
-                                                 Range columns, Matrix<T> result, Addend<T> addend) {
+void multiply_few_rows(Matrix<const T> left, Range rows, Matrix<const T> right, int64_t depth,
+                       Range columns, Matrix<T> result, Addend<T> addend) {
   constexpr int kTerms = 8;
   for (int64_t r = rows.begin; r < rows.end && !addend.is_result; ++r) {
     T* const sums = result.row(r);
@@ -304,6 +303,29 @@ __attribute__((noinline)) void multiply_in_place(Matrix<const T> left, Range row
     const auto add = k + kTerms <= depth ? add_terms<kTerms, T> : add_terms<1, T>;
     for (int64_t j = columns.begin; j < columns.end; j += piece) {
       add(left, rows, right, k, {j, minimum(j + piece, columns.end)}, result);
+    }
+  }
+}
+
+constexpr int64_t kBlockDepth = 128, kBlockColumns = 384;
+
+// As `multiply`, for a right factor that is read just once. Unless the rows are few, it is packed a
+// block at a time into `room`, which stays in the second cache.
+template <class T>
+__attribute__((noinline)) void multiply_unpacked(Matrix<const T> left, Range rows,
+                                                 Matrix<const T> right, int64_t depth,
+                                                 Range columns, Matrix<T> result, Addend<T> addend,
+                                                 T* room) {
+  if (rows.size() <= kFewRows || depth == 0) {
+    return multiply_few_rows(left, rows, right, depth, columns, result, addend);
+  }
+  for (int64_t j = columns.begin; j < columns.end; j += kBlockColumns) {
+    for (int64_t k = 0; k < depth; k += kBlockDepth) {
+      const Packed<T> block = {room, minimum(kBlockDepth, depth - k),
+                               minimum(kBlockColumns, columns.end - j)};
+      block.pack({right.row(k) + j, right.row_stride}, block.panels());
+      const Addend<T> own = {addend.is_result || k > 0, addend.bias ? addend.bias + j : nullptr};
+      multiply(left.from_column(k), rows, block, block.panels(), result.from_column(j), own);
     }
   }
 }

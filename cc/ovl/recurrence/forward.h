@@ -42,7 +42,12 @@ class Forward {
   }
 
  private:
-  bool packs() const { return p_.batch * p_.steps > kFewRows; }
+  // Nothing is kept between calls, so the weights can never be stale.
+  bool packs() const { return p_.steps > 1 && p_.batch * p_.steps > kFewRows; }
+
+  int64_t block_elements() const {
+    return !packs() && p_.batch > kFewRows ? kBlockDepth * kBlockColumns : 0;
+  }
 
   Size lay_out(Arena arena) {
     const Size batch = p_.batch, running = out_.gates == nullptr;
@@ -51,6 +56,7 @@ class Forward {
     };
     kernel_ = room(p_.features);
     recurrent_ = room(p_.units);
+    blocks_ = arena.take<T>(schedule_.teams * schedule_.members * block_elements());
     first_steps_ = arena.take<int64_t>(batch);
     dropped_ = arena.take<T>(batch * p_.units * (p_.keep != nullptr));
     zx_ = arena.take<T>(running * batch * p_.width * schedule_.chunk_steps);
@@ -87,7 +93,8 @@ class Forward {
       const Range chunk = Range{0, p_.steps}.part(number, schedule_.chunks);
       for (int64_t step = chunk.begin; step < chunk.end; ++step) {
         member.together([&](int share) {
-          multiply_weights(rows, step, chunk, recurrent_.panels().part(share, member.size));
+          T* const block = blocks_ + (member.team * member.size + share) * block_elements();
+          multiply_weights(rows, step, chunk, recurrent_.panels().part(share, member.size), block);
           return true;
         });
         const auto advance_share = [&](int share) {
@@ -98,12 +105,12 @@ class Forward {
     }
   }
 
-  void multiply_weights(Range rows, int64_t step, Range chunk, Range panels) const {
+  void multiply_weights(Range rows, int64_t step, Range chunk, Range panels, T* block) const {
     const auto product = [&](Matrix<const T> left, Range own, const T* weights, Packed<T> packed,
                              Matrix<T> result, Addend<T> addend) {
       if (packs()) return multiply<T>(left, own, packed, panels, result, addend);
-      multiply_in_place<T>(left, own, {weights, p_.width}, packed.depth, packed.columns_of(panels),
-                           result, addend);
+      multiply_unpacked<T>(left, own, {weights, p_.width}, packed.depth, packed.columns_of(panels),
+                           result, addend, block);
     };
     if (step == chunk.begin) {
       T* const first = zx(step, chunk) + rows.begin * p_.width;
@@ -151,7 +158,7 @@ class Forward {
   const Schedule schedule_;
   Packed<T> kernel_, recurrent_;
   int64_t* first_steps_;
-  T *dropped_, *zx_, *zh_, *states_;
+  T *blocks_, *dropped_, *zx_, *zh_, *states_;
 };
 
 template <class T, int Tensors, int MaxRank>

@@ -108,7 +108,8 @@ struct Schedule {
     const double weights = double(p.units) * p.width;
     const double work = (weights + (p.features + 100.0) * p.width) * p.batch * p.steps;
     const int64_t threads = clamp(work / kMinThreadWork, minimum(host_threads, kMaxThreads));
-    teams = clamp(p.batch / (weights * sizeof(T) > kCachedBytes ? 48 : 4), threads);
+    const bool are_streamed = weights * sizeof(T) > kCachedBytes || p.steps == 1;
+    teams = clamp(p.batch / (are_streamed ? 48 : 4), threads);
     // With very few rows, a step takes as long as reading the weights.
     members = clamp(weights * (p.batch / teams + 3) / kMinShareWork, threads / teams);
     if (members == 1) teams = minimum(threads, p.batch);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,15 @@ def read(value: Any) -> Input | None:
         tf.executing_eagerly() and not is_spec,
         variable if isinstance(variable, tf.Variable) and variable.dtype == tensor.dtype else None,
     )
+
+
+def plain_signature(values: Sequence[Any]) -> Sequence[Hashable] | None:
+    signature: list[Hashable] = []
+    for value in values:
+        if type(value) is not private.EagerTensor:
+            return None
+        signature += private.eager_type_number(value), private.eager_shape(value)
+    return signature if private.is_plain() else None
 
 
 def _is_tensor_like(value: Any) -> bool:

@@ -17,6 +17,7 @@ from ovl_tf.dispatch.handles import (
     Application,
     Handle,
     Output,
+    Repeated,
     applications_behind,
     outputs_of,
     unwrap,
@@ -30,30 +31,34 @@ from ovl_tf.transforms.fusion.fuse import fuse
 
 
 def as_tensorflow(outs: Any, opt_level: int = 3) -> Any:
-    check_opt_level(opt_level)
-    if not isinstance(outs, Handle) or not _ran_directly(outs._application, opt_level):
-        return unwrap(_Conversion(opt_level).tensors(outputs_of(outs)))
-    made, results = outs._application.tensors, outs._application.results
+    application = outs._application if isinstance(outs, Handle) else None
+    is_new = application is not None and application.tensors is application.readers is None
+    # A repeated eager call is the case that has to be quick.
+    if type(application) is Repeated and is_new and opt_level == 3 and private.is_plain():
+        traced = application.precedent.specialisation.traced
+        name, attributes, _ = ops.registered(traced.program, None, 3)
+        made = application.tensors = private.call_op(name, application.values, attributes)
+        results = traced.results
+    else:
+        check_opt_level(opt_level)
+        if application is None or not (is_new and _ran_directly(application, opt_level)):
+            return unwrap(_Conversion(opt_level).tensors(outputs_of(outs)))
+        made, results = application.tensors, application.results
     return made[0] if results == (0,) else unwrap([None if k is None else made[k] for k in results])
 
 
 def _ran_directly(application: Application, opt_level: int) -> bool:
-    """One operator on plain tensors, run where it was applied, is the case that has to be quick."""
-    if application.tensors is not None or application.readers is not None:
+    """One operator on tensors, run where it was applied, needs no graph."""
+    inputs = [item.value for item in application.inputs if isinstance(item, Input)]
+    if len(inputs) < len(application.inputs):
         return False
-    inputs, are_tensors = [], True
-    for item in application.inputs:
-        if not isinstance(item, Input):
-            return False
-        inputs.append(item.value)
-        are_tensors &= type(item.value) is private.EagerTensor
     if application.site is None and private.is_plain():
         rule = None
     elif sites.is_still_at(place := site(application), inputs):
         rule = application.paired() if place.is_differentiable else None
     else:
         return False
-    inputs = inputs if are_tensors else list(map(bridge.tensor_of, inputs))
+    inputs = list(map(bridge.tensor_of, inputs))
     application.tensors = ops.call_program(application.program, rule, inputs, opt_level)
     return True
 
@@ -231,6 +236,7 @@ class TensorFlow:
     """A `hosts.Host`."""
 
     read = staticmethod(bridge.read)
+    plain_signature = staticmethod(bridge.plain_signature)
     site_of = staticmethod(sites.site_of)
     to_numpy = staticmethod(bridge.to_numpy)
     is_variable = staticmethod(bridge.is_variable)

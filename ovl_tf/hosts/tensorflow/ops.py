@@ -27,7 +27,7 @@ def implementation(op: ProgramOp) -> registry.Implementation:
 
 
 @functools.lru_cache(maxsize=4096)
-def _registered(program: Program, rule: Rule | None, opt_level: int) -> registry.Registered:
+def registered(program: Program, rule: Rule | None, opt_level: int) -> registry.Registered:
     return registry.register(implementation(ProgramOp(program, rule, opt_level)))
 
 
@@ -44,7 +44,7 @@ def call_program(
         steps = as_steps(program)
         if steps is not None:
             return _run_for_tapes(steps, inputs, opt_level)
-    op = _registered(program, rule, opt_level)
+    op = registered(program, rule, opt_level)
     return private.call_op(op.name, inputs, op.attributes, op.notes)
 
 
@@ -57,7 +57,7 @@ def _run_for_tapes(steps: Graph, inputs: Sequence[Any], opt_level: int) -> list[
         for place, is_read in enumerate(inputs_read(step.program)):
             if step.inputs[place] in read and not is_read:
                 tensors[place] = tf.stop_gradient(tensors[place])
-        op = _registered(step.program, None, opt_level)
+        op = registered(step.program, None, opt_level)
         return private.call_op(op.name, tensors, op.attributes, op.notes)
 
     return steps.run(inputs, call, tf.constant)

@@ -139,7 +139,7 @@ def test_the_source_gives_back_the_orders_that_were_not_stored(tmp_path, monkeyp
     with monkeypatch.context() as patch:  # as if another process had saved it
         patch.setattr(registry, "_entries", {})
         save(power, tmp_path)
-    ops._registered.cache_clear()
+    ops.registered.cache_clear()
     loaded = ovl.load_saved_model(tmp_path)
     name = name_of(power(SPEC, n=2))
 
