@@ -268,11 +268,11 @@ def ctc_in_torch(logits, labels, lengths):
 
 
 def ctc(shrink: int) -> Workload:
-    batch, rng = max(32 // shrink, 2), random()
-    labels, lengths = rng.integers(1, 40, (batch, 20), np.int32), rng.integers(60, 101, batch, "i4")
+    batch, rng = max(128 // shrink, 2), random()
+    labels, lengths = rng.integers(1, 30, (batch, 12), np.int32), rng.integers(30, 51, batch, "i4")
     return Workload(
-        f"the CTC loss of {batch} sequences of up to 100, with 20 labels among 40",
-        [*normal((batch, 100, 40)), labels, lengths],
+        f"the CTC loss of {batch} sequences of up to 50, with 12 labels among 30",
+        [*normal((batch, 50, 30)), labels, lengths],
         ctc_loss,
         [ctc_in_tensorflow, functools.partial(ctc_in_tensorflow, is_sparse=True)],
         [ctc_in_torch],

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ovl_tf.analysis.affine import Forms, values_in
 from ovl_tf.analysis.cost import extent
 from ovl_tf.analysis.reductions import Listing, Reduction
 from ovl_tf.ir import dims
+from ovl_tf.ir import primitives as p
 from ovl_tf.ir.nodes import Kernel, Load, Loop, Value, walk
 
 # With fewer rows, columns or terms than this, copying the operands costs more than it saves.
@@ -24,13 +26,36 @@ class Contraction(NamedTuple):
     columns: list[Value]
 
 
-def contractions_in(kernel: Kernel) -> tuple[Listing | None, list[Contraction]]:
-    """In the order of their loops."""
+def contractions_in(
+    kernel: Kernel, with_windows: bool = False
+) -> tuple[Listing | None, list[Contraction]]:
+    """In the order of their loops.
+
+    A sum over a sliding window may have no rows or columns. It cannot be blocked, but its gradient
+    is best derived as a contraction's is.
+    """
     if not any(isinstance(s, Loop) for s in walk(kernel.body)):
         return None, []
-    listing = Listing(kernel)
-    found = (_contraction(listing, reduction) for reduction in listing.reductions())
-    return listing, [each for each in found if each is not None][::-1]
+    listing, found = Listing(kernel), []
+    for reduction in listing.reductions():
+        if contraction := _contraction(listing, reduction):
+            found.append(contraction)
+        elif with_windows and _slides(listing, reduction):
+            found.append(Contraction(reduction, [], []))
+    return listing, found[::-1]
+
+
+def _slides(listing: Listing, reduction: Reduction) -> bool:
+    """Whether it is a sum that reads `x[i + k]` or the like, for a worker `i` and a term `k`."""
+    loads = [s for s in listing.behind([reduction.term]) if isinstance(s, Load)]
+    terms = extent(dims.product(listing.counts[k] for k in reduction.summed))
+    if reduction.primitive is not p.ADD or terms < _FEWEST:
+        return False
+    forms, position = Forms(listing.kernel.body), listing.kernel.position
+    used = [set(values_in(forms.of(component))) for load in loads for component in load.index]
+    return all(each <= listing.counts.keys() for each in used) and any(
+        not each.isdisjoint(position) and not each.isdisjoint(reduction.summed) for each in used
+    )
 
 
 def _contraction(listing: Listing, reduction: Reduction) -> Contraction | None:

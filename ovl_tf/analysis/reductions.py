@@ -115,13 +115,22 @@ class Listing:
                 self.checks.append(s)
             elif isinstance(s, If):
                 for arm, holds in ((s.then, True), (s.otherwise, False)):
-                    self._visit(arm, loops, (*guards, Guard(s.condition, holds)))
+                    self._visit(arm, loops, (*guards, *self._guards(s.condition, holds)))
             elif isinstance(s, Loop):
                 if s.running is None and s in self._bounds:
                     exact = operand_dim(s.count)
                     self.counts[s.index] = self._bounds[s] if exact is None else exact
                 own_guard = [Guard(s.index, limit=s.count)] * (operand_dim(s.count) is None)
                 self._visit(s.body, (*loops, s), (*guards, *own_guard))
+
+    def _guards(self, condition: Operand, holds: bool, depth: int = 8) -> list[Guard]:
+        """Each part of a conjunction is a guard of its own, since it may depend on less."""
+        s = self.definitions.get(condition)
+        if depth and isinstance(s, Compute) and s.primitive is p.INVERT:
+            return self._guards(s.arguments[0], not holds, depth - 1)
+        if depth and isinstance(s, Compute) and s.primitive is (p.AND if holds else p.OR):
+            return [guard for x in s.arguments for guard in self._guards(x, holds, depth - 1)]
+        return [Guard(condition, holds)]
 
     def counters(self, *items: Operand) -> frozenset[Value]:
         values = (item for item in items if isinstance(item, Value))
@@ -154,14 +163,14 @@ class Listing:
 
     def _reduction(self, store: Store, parts: set[Buffer]) -> Reduction | None:
         """`parts` collects the variables that only hold a part of another's result."""
-        place, value, guards = self.places[store], store.value, []
+        place, value, guards = self.places[store], store.value, list[Guard]()
         if store.buffer.role is not Role.LOCAL or not store.buffer.dtype.is_float:
             return None
         while isinstance(s := self.definitions.get(value), Compute) and s.primitive is p.WHERE:
             holds = not self._is_old(s.arguments[1], store)
             if holds and not self._is_old(s.arguments[2], store):
                 return None
-            guards.append(Guard(s.arguments[0], holds))
+            guards += self._guards(s.arguments[0], holds)
             value = s.arguments[1 if holds else 2]
         if not isinstance(s, Compute) or s.primitive not in _COMBINING:
             return None

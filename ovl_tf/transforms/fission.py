@@ -35,6 +35,7 @@ from ovl_tf.ir.nodes import (
     Store,
     Value,
     dim_operand,
+    operands,
     stored_buffers,
     walk,
 )
@@ -70,7 +71,7 @@ def split_contractions(program: Program, is_final: bool = True) -> Program:
     is_changed = False
     while len(kernels) < _MAX_KERNELS:
         kernel = prune(kernel, keep_accesses=True)
-        listing, found = contractions_in(kernel)
+        listing, found = contractions_in(kernel, with_windows=not is_final)
         if listing and (unfolded := unfold_linear_recurrences(listing)) is not kernel:
             kernel, is_changed = unfolded, True
             continue
@@ -140,9 +141,10 @@ def whole_sum(listing: Listing) -> tuple[Reduction, Store] | None:
 
 
 def _can_move(program: Program, listing: Listing, reduction: Reduction) -> bool:
-    """An earlier check may be what keeps its loads in range."""
+    """An earlier check of the data should fail before the loads that it keeps in range do."""
     end, grid = listing.places[reduction.store].order, listing.kernel.grid
-    if any(listing.places[check].order < end for check in listing.checks):
+    earlier = (check for check in listing.checks if listing.places[check].order < end)
+    if any(isinstance(s, Load) for s in listing.behind(check.condition for check in earlier)):
         return False
     shapes = [_shape_of(listing, reduction)]
     shapes += ((*grid, *buffer.shape) for buffer in _locals_needed(listing, reduction))
@@ -170,7 +172,9 @@ def _locals_needed(listing: Listing, reduction: Reduction) -> list[Buffer]:
         return []
     start = listing.places[(*reduction.around, *reduction.nest)[0]].order
     settled = settled_loads(listing.kernel.body)
-    later = [s for s, place in listing.places.items() if s in settled and place.order > start]
+    rest = [s for s, place in listing.places.items() if place.order > start]
+    used = listing.behind(operand for s in rest for operand in operands(s))
+    later = [s for s in (*rest, *used) if s in settled]
     needed = {load.buffer for load in listing.local_loads(reduction)}
 
     def is_complete(buffer: Buffer) -> bool:

@@ -49,6 +49,8 @@ _TILE_ROWS = 24  # a multiple of the rows that the engine keeps in registers
 # Rows and panels for each worker, from the best for the caches to the best for sharing out.
 _WORKER_SHAPES = (192, 4), (96, 4), (96, 2), (48, 2), (48, 1)
 _FEWEST_WORKERS = 8
+_SHORTEST = 5  # of an axis for vectors
+_DENSE = (-1, 1, 2, 3, 4)  # strides
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,12 +119,10 @@ class _Blocker:
         return [s for s in self._listing.behind(values) if isinstance(s, Load)]
 
     def _along(self, accesses: Sequence[Load | Store]) -> set[Value]:
-        """The counters along which these are contiguous."""
+        """The counters that are long enough for vectors, and along which these are dense."""
         forms = [self._forms.of(access.index[0]) for access in accesses]
-        counters = (k for k, count in self._listing.counts.items() if count != 1)
-        return {
-            k for k in counters for form in forms if (dims.split(form, k) or (0,))[0] in (1, -1)
-        }
+        counters = (k for k, count in self._listing.counts.items() if extent(count) >= _SHORTEST)
+        return {k for k in counters for form in forms if (dims.split(form, k) or (0,))[0] in _DENSE}
 
     def _counts(self, axes: Sequence[Value], *preferred: set[Value]) -> dict[Value, dims.Dim]:
         """The axes, with the best for vectors last."""
@@ -198,6 +198,10 @@ class _Blocker:
                 self._multiply((rows.size, columns.size, terms.size), offset.operand, is_first)
         with each_panel() as (columns, offset), self._each(rows, columns, width) as (known, place):
             result = builder.load(self._buffers[Side.STEP], ((offset + place).operand,))
+            tests = _Packer(self._listing, builder, known)
+            tests.side, tests.parts = Side.OWN, self._operands
+            is_taken = tests.all_hold(self._operands.final_guards)
+            result = builder.compute(p.WHERE, is_taken, result, self._reduction.identity())
             copy = _Finisher(self._reduction.nest[0], self._reduction.target, result)
             copy.builder, copy.primitive = builder, self._reduction.primitive
             copy.values.update(known)

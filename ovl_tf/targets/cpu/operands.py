@@ -55,7 +55,12 @@ class Operands:
         self.may_add_nans = False
         # A guard around the whole nest is still tested after it.
         around = listing.places[reduction.nest[0]].guards
-        self._guards = [guard for guard in reduction.guards if guard not in around]
+        guards = [guard for guard in reduction.guards if guard not in around]
+        # One that is the same for all terms can wait until then too.
+        self.final_guards = [
+            guard for guard in guards if self.can_compute(Side.OWN, guard.operands)
+        ]
+        self._guards = [guard for guard in guards if guard not in self.final_guards]
         self._copy, self.before = KernelRewriter(), Value(self.dtype, "total")
         with self._copy.builder.block() as step:
             self.result = self._step(self._copy.builder, term, reduction.is_negated)

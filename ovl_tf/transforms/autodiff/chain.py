@@ -65,7 +65,7 @@ def _by_contractions(program: Program, wanted: Flags, given: Flags) -> Graph | N
     if len(program.kernels) != 1 or not any(given):
         return None
     tidy = tidied(program)
-    listing, found = contractions_in(tidy.kernels[0])
+    listing, found = contractions_in(tidy.kernels[0], with_windows=True)
     whole = whole_sum(listing) if listing and found else None
     if listing is None or whole is None or whole[0].primitive is not p.ADD:
         return None

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ovl_tf.analysis.accesses import accesses_of, touch_each_once
 from ovl_tf.analysis.affine import values_in
-from ovl_tf.analysis.cost import work_per_worker
+from ovl_tf.analysis.cost import extent, work_per_worker
 from ovl_tf.errors import GradientError
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Shape
@@ -27,6 +27,7 @@ from ovl_tf.ir.types import int64
 from ovl_tf.ir.verify import verify
 from ovl_tf.transforms.autodiff.activity import active_in
 from ovl_tf.transforms.autodiff.adjoint_accumulation import Sinks, Target
+from ovl_tf.transforms.autodiff.extremes import pick_extremes
 from ovl_tf.transforms.autodiff.last_stores import Tickets, store_once_per_worker
 from ovl_tf.transforms.autodiff.reverse import ReverseSweep
 from ovl_tf.transforms.bounds_checks import decide_ranges
@@ -41,6 +42,7 @@ from ovl_tf.transforms.terms import each_index, emit_form
 
 # A worker that does more than this is not run a second time just to sum a broadcast's gradient.
 _MAX_REPEATED_WORK = 64
+_FEWEST_WORKERS = 4  # for it to pay that each thread adds to a copy of such a gradient
 
 _Axes = tuple[int, ...]
 
@@ -82,10 +84,11 @@ class _Derivation:
                 self._sources[seed] = Argument(len(program.inputs) + number)
 
     def graph(self, is_serial: bool, may_keep_shares: bool = True) -> Graph:
-        kernel = self._with_single_stores(self._program.kernels[0])
+        kernel = self._with_single_stores(pick_extremes(self._program.kernels[0]))
         accesses = accesses_of(kernel)
         work = dims.typical(work_per_worker(kernel.body))
         is_heavy = may_keep_shares and work > _MAX_REPEATED_WORK
+        has_many_workers = extent(dims.product(kernel.grid)) >= _FEWEST_WORKERS
         gradients = {b: replace(b, name=f"d_{b.name}", role=Role.OUTPUT) for b in self._wanted}
         # An input that is broadcast along some axes gets a kernel that loops over those.
         groups: dict[_Axes, dict[Buffer, Target]] = defaultdict(dict)
@@ -99,7 +102,7 @@ class _Derivation:
                 groups[()][buffer] = Target(gradient, is_read_once=True)
             elif is_serial or not (loads and axes and all(load.is_affine for load in loads)):
                 groups[()][buffer] = Target(gradient)
-            elif is_heavy and not used <= {*kernel.position}:
+            elif is_heavy and has_many_workers and not used <= {*kernel.position}:
                 groups[()][buffer] = Target(gradient)
             elif is_heavy and len({load.index for load in loads}) == 1:
                 shares = Buffer(gradient.name, buffer.dtype.computed, kernel.grid, Role.OUTPUT)

@@ -7,7 +7,7 @@ copy each worker adds one term, and the leading axes of the grid say which eleme
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ovl_tf.analysis.accesses import determined
 from ovl_tf.analysis.affine import Forms, values_in
@@ -15,7 +15,7 @@ from ovl_tf.analysis.reductions import Listing, Reduction
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
-from ovl_tf.ir.nodes import Kernel, Load, Operand, Store, Value, dim_operand
+from ovl_tf.ir.nodes import Compute, Kernel, Load, Operand, Store, Value
 from ovl_tf.ir.types import int64
 from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.slices import Slice
@@ -37,27 +37,22 @@ def regridded(listing: Listing, reduction: Reduction, result: Store, load: Load)
     counts = {k: listing.counts[k] for k in (*listing.kernel.position, *reduction.summed)}
     index = [forms.of(component) for component in load.index]
     solved = {s.axis: s for axis in range(len(index)) if (s := _solve(index, axis, counts))}
-    elements = {axis: Value(int64) for axis in solved}
     grid: dict[Value, Dim] = {}
+    others: dict[Value, Dim] = {}
+    replaced: dict[Value, Dim] = {}  # the old counters, in terms of the new
     for axis, form in enumerate(index):
         if axis in solved:
-            grid[elements[axis]] = load.buffer.shape[axis]
+            replaced |= _change_counters(
+                solved[axis], counts, load.buffer.shape[axis], grid, others
+            )
         else:
             grid.update((k, counts[k]) for k in counts if k in values_in(form))
-    gone = {each.counter for each in solved.values()}
-    grid.update((k, count) for k, count in counts.items() if k not in gone)
+    grid |= {k: count for k, count in (counts | others).items() if k not in replaced}
     with builder.block() as body:
         copy = _OneLoad(listing, builder, {k: k for k in grid})
-        copy.own, copy.elements = load, elements
-        inside = all_in_range(builder, [], [])
-        for counter, factor, rest, axis in solved.values():
-            step = Term(builder, elements[axis]) - emit_form(builder, rest, copy.values)
-            step = step if factor > 0 else -step
-            if abs(factor) > 1:
-                inside = builder.compute(p.AND, inside, step.mod(abs(factor)).equal(0).operand)
-            copy.values[counter] = value = step.floor_divide(abs(factor)).operand
-            is_counted = builder.compute(p.IN_RANGE, value, dim_operand(counts[counter]))
-            inside = builder.compute(p.AND, inside, is_counted)
+        copy.own, copy.forms, copy.replaced = load, forms, replaced
+        copy.values.update({k: emit_form(builder, x, copy.values) for k, x in replaced.items()})
+        inside = all_in_range(builder, copy.operands(replaced), (counts[k] for k in replaced))
         with when(builder, inside), copy.under(reduction.guards):
             term = Term(builder, copy.value(reduction.term))
             term = -term if reduction.is_negated else term
@@ -67,28 +62,58 @@ def regridded(listing: Listing, reduction: Reduction, result: Store, load: Load)
     return replace(listing.kernel, grid=shape, position=tuple(grid), body=tuple(body))
 
 
+def _change_counters(
+    solved: _Solved,
+    counts: dict[Value, Dim],
+    size: Dim,
+    grid: dict[Value, Dim],
+    others: dict[Value, Dim],
+) -> dict[Value, Dim]:
+    """Adds the counters that say which element is loaded to `grid`, and any more to `others`."""
+    counter, factor, rest, _ = solved
+    if abs(factor) == 1:
+        grid[element := Value(int64)] = size
+        return {counter: (dims.of(element) - rest) * factor}
+    # In `stride * i + k`, only every stride-th `k` reaches a given element.
+    (offset,), phase, step, quotient = values_in(rest), Value(int64), Value(int64), Value(int64)
+    others[step] = steps = dims.floor_divide(counts[offset] + factor - 1, factor)
+    grid[phase], grid[quotient] = factor, counts[counter] + steps - 1
+    return {
+        counter: dims.of(quotient) - dims.of(step),
+        offset: dims.of(step) * factor + dims.of(phase),
+    }
+
+
 def _solve(index: list[Dim], axis: int, counts: dict[Value, Dim]) -> _Solved | None:
     """For the longest counter of a component that several iterations share, as in `i + k`."""
     used = set(values_in(index[axis]))
     if not used <= counts.keys() or used <= determined(index, counts):
         return None
     elsewhere = {k for form in (*index[:axis], *index[axis + 1 :]) for k in values_in(form)}
-    options = []
-    for counter in counts:
+    options, own = [], used - elsewhere
+    for counter in (k for k in counts if k in own):
         factor, rest = dims.split(index[axis], counter) or (0, 0)
-        if counter not in elsewhere and isinstance(factor, int) and 0 < abs(factor) < 1 << 16:
-            options.append(_Solved(counter, factor, rest, axis))
+        offsets = [dims.split(rest, k) if k in own else None for k in values_in(rest)]
+        is_stride = isinstance(factor, int) and 1 < factor < 1 << 16 and len(offsets) == 1
+        if factor in (1, -1) or (is_stride and offsets[0] and offsets[0][0] == 1):
+            options.append(_Solved(counter, cast(int, factor), rest, axis))
     return max(options, key=lambda each: dims.typical(counts[each.counter]), default=None)
 
 
 class _OneLoad(Slice):
     own: Load
-    elements: dict[int, Value]
+    forms: Forms
+    replaced: dict[Value, Dim]
+
+    def compute(self, statement: Compute) -> Operand:
+        """An index is worked out anew, so that it does not seem to depend on what cancels."""
+        form = self.forms.known.get(statement.result)
+        if form is None or self.replaced.keys().isdisjoint(values_in(form)):
+            return super().compute(statement)
+        return emit_form(self.builder, dims.substitute(form, self.replaced), self.values)
 
     def load(self, load: Load) -> Operand:
-        if load is self.own:
-            index = tuple(self.elements.get(k, x) for k, x in enumerate(self.operands(load.index)))
-            return self.builder.load(load.buffer, index, load.location, load.result.name)
         value = super().load(load)
-        is_same = load.buffer is self.own.buffer
-        return self.builder.compute(p.STOP_GRADIENT, value) if is_same else value
+        if load is self.own or load.buffer is not self.own.buffer:
+            return value
+        return self.builder.compute(p.STOP_GRADIENT, value)

@@ -8,10 +8,11 @@ from ovl_tf.ir import equalities
 from ovl_tf.ir.nodes import Program
 from ovl_tf.transforms.rewriter import KernelRewriter, Rewriter
 from ovl_tf.transforms.simplify.dead_code import prune
+from ovl_tf.transforms.simplify.peeling import peel_first_iterations
 
 
 def simplify(program: Program) -> Program:
-    return Rewriter(equalities.solve(program.requirements)).program(program)
+    return peel_first_iterations(Rewriter(equalities.solve(program.requirements)).program(program))
 
 
 def tidied(program: Program) -> Program:
