@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -45,11 +46,22 @@ def contractions_in(
     return listing, found[::-1]
 
 
+def repeated_along(listing: Listing, reduction: Reduction) -> list[Value]:
+    """The axes along which its result does not change, if it pays to compute that just once."""
+    used = listing.counters(*reduction.operands)
+    ignored = [k for k in (*listing.kernel.position, *reduction.kept) if k not in used]
+    copies, terms = _size(listing, ignored), _size(listing, reduction.summed)
+    return ignored if min(copies, terms) >= _FEWEST else []
+
+
+def _size(listing: Listing, axes: Iterable[Value]) -> int:
+    return extent(dims.product(listing.counts[axis] for axis in axes))
+
+
 def _slides(listing: Listing, reduction: Reduction) -> bool:
     """Whether it is a sum that reads `x[i + k]` or the like, for a worker `i` and a term `k`."""
     loads = [s for s in listing.behind([reduction.term]) if isinstance(s, Load)]
-    terms = extent(dims.product(listing.counts[k] for k in reduction.summed))
-    if reduction.primitive is not p.ADD or terms < _FEWEST:
+    if reduction.primitive is not p.ADD or _size(listing, reduction.summed) < _FEWEST:
         return False
     forms, position = Forms(listing.kernel.body), listing.kernel.position
     used = [set(values_in(forms.of(component))) for load in loads for component in load.index]
@@ -59,9 +71,7 @@ def _slides(listing: Listing, reduction: Reduction) -> bool:
 
 
 def _contraction(listing: Listing, reduction: Reduction) -> Contraction | None:
-    def size(axes: Iterable[Value]) -> int:
-        return extent(dims.product(listing.counts[axis] for axis in axes))
-
+    size = functools.partial(_size, listing)
     summed = set(reduction.summed)
     loads = (s for s in listing.behind(reduction.operands) if isinstance(s, Load))
     reads = [used for load in loads if (used := listing.counters(load.result)) & summed]

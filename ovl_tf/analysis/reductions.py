@@ -97,6 +97,7 @@ class Listing:
         self.definitions: dict[Operand, Compute | Load] = {}
         self.checks: list[Check] = []
         self.uses: dict[Buffer, list[Allocate | Load | Store]] = defaultdict(list)
+        self._users: dict[Operand, set[Statement]] = defaultdict(set)
         self._counters: dict[Operand, frozenset[Value]] = {}
         self._bounds, self._settled = loop_bounds(kernel), settled_loads(kernel.body)
         self._visit(kernel.body, (), ())
@@ -104,6 +105,8 @@ class Listing:
     def _visit(self, block: Block, loops: tuple[Loop, ...], guards: tuple[Guard, ...]) -> None:
         for s in block:
             self.places[s] = Place(len(self.places), loops, guards)
+            for operand in operands(s):
+                self._users[operand].add(s)
             if isinstance(s, (Allocate, Load, Store)):
                 self.uses[s.buffer].append(s)
             if isinstance(s, (Compute, Load)):
@@ -111,6 +114,9 @@ class Listing:
                 own = self.kernel.position if is_own else ()
                 self.definitions[s.result] = s
                 self._counters[s.result] = self.counters(*operands(s), *own)
+                if isinstance(s, Load) and is_own and (choice := self._choice(s, block)):
+                    self.definitions[s.result], self.places[choice] = choice, self.places[s]
+                    self._counters[s.result] = self.counters(*choice.arguments)
             elif isinstance(s, Check):
                 self.checks.append(s)
             elif isinstance(s, If):
@@ -122,6 +128,26 @@ class Listing:
                     self.counts[s.index] = self._bounds[s] if exact is None else exact
                 own_guard = [Guard(s.index, limit=s.count)] * (operand_dim(s.count) is None)
                 self._visit(s.body, (*loops, s), (*guards, *own_guard))
+
+    def _choice(self, load: Load, block: Block) -> Compute | None:
+        """A variable that only carries a value out of one branch stands for a `where`.
+
+        What is behind that is still under the branch's condition, as its place says.
+        """
+        start, *stores, _ = self.uses[load.buffer]
+        if (
+            not load.buffer.is_variable
+            or not isinstance(start, Allocate)
+            or not 0 < len(stores) < 3
+        ):
+            return None
+        for branch in (s for s in block if isinstance(s, If) and start in block):
+            arms = [[s for s in stores if s in arm] for arm in (branch.then, branch.otherwise)]
+            values = [s.value for arm in arms for s in arm if isinstance(s, Store)]
+            if len(values) == len(stores) and all(len(arm) < 2 for arm in arms):
+                choices = (values.pop(0) if arm else start.fill for arm in arms)
+                return Compute(load.result, p.WHERE, (branch.condition, *choices))
+        return None
 
     def _guards(self, condition: Operand, holds: bool, depth: int = 8) -> list[Guard]:
         """Each part of a conjunction is a guard of its own, since it may depend on less."""
@@ -164,6 +190,7 @@ class Listing:
     def _reduction(self, store: Store, parts: set[Buffer]) -> Reduction | None:
         """`parts` collects the variables that only hold a part of another's result."""
         place, value, guards = self.places[store], store.value, list[Guard]()
+        steps: list[Compute] = []  # from the old value to the new
         if store.buffer.role is not Role.LOCAL or not store.buffer.dtype.is_float:
             return None
         while isinstance(s := self.definitions.get(value), Compute) and s.primitive is p.WHERE:
@@ -171,6 +198,7 @@ class Listing:
             if holds and not self._is_old(s.arguments[2], store):
                 return None
             guards += self._guards(s.arguments[0], holds)
+            steps.append(s)
             value = s.arguments[1 if holds else 2]
         if not isinstance(s, Compute) or s.primitive not in _COMBINING:
             return None
@@ -178,7 +206,8 @@ class Listing:
         if s.primitive is not p.SUBTRACT and self._is_old(term, store):
             old, term = term, old
         nest = self._nest(store, old) if self._is_old(old, store) else ()
-        if not nest:
+        running = old, s.result, *(step.result for step in steps)
+        if not nest or any(self._users[value] - {store, s, *steps} for value in running):
             return None
         is_negated = s.primitive is p.SUBTRACT
         primitive = p.ADD if is_negated else s.primitive
@@ -195,9 +224,13 @@ class Listing:
         return is_element and self.places[s].loops == self.places[store].loops  # type: ignore[index]
 
     def _nest(self, store: Store, old: Operand) -> tuple[Loop, ...]:
-        """As many of the loops around the update as use the buffer for nothing else."""
+        """As many of the loops around the update as use the buffer for nothing else.
+
+        They do not load the update's index either.
+        """
         others = [s for s in self.uses[store.buffer] if s not in (store, self.definitions[old])]
         loops, nest = self.places[store].loops, tuple[Loop, ...]()
+        others += (s for s in self.behind(store.index) if isinstance(s, Load))
         for loop in reversed(loops):
             if loop.index not in self.counts or any(loop in self.places[s].loops for s in others):
                 break

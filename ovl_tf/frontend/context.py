@@ -108,6 +108,8 @@ class Trace:
         self.blamed: set[Site] = set()
         self.short: set[Site] = set()  # of loops that are worth unrolling for exact ints
         self.most_unrolled = 0  # the iterations of those
+        self.rolls = False  # loops over constant ranges are tried too
+        self.has_constant_loops = False
         self.depends: dict[Value | Buffer, frozenset[Site]] = {}
 
         # With hints, the sizes behind the symbols are known. Python gets true answers, and the

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 import threading
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ovl_tf._recent import Recent
+from ovl_tf.analysis.contractions import contractions_in
 from ovl_tf.errors import (
     NOWHERE,
     Location,
@@ -28,9 +30,10 @@ from ovl_tf.frontend.values.scalars import Arithmetic
 from ovl_tf.frontend.values.tensors import Tensor
 from ovl_tf.ir import text
 from ovl_tf.ir.dims import StaticShape, Symbol, input_shape
-from ovl_tf.ir.nodes import Buffer, Kernel, Program, Role, nesting_depth, walk
+from ovl_tf.ir.nodes import Buffer, Kernel, Load, Loop, Program, Role, nesting_depth, walk
 from ovl_tf.ir.types import DType
 from ovl_tf.ir.verify import verify
+from ovl_tf.transforms.simplify.canonical import tidied
 from ovl_tf.transforms.simplify.dead_code import prune
 
 _MAX_UNROLLED_FOR_INTS = 1024  # iterations, after which even a float would overflow on doubling
@@ -72,31 +75,53 @@ def definition_of(function: Callable[..., Any]) -> Location:
 def trace_program(subject: Subject, shapes: Sequence[StaticShape], hints: Shapes | None) -> Traced:
     """Sizes that are None become symbols, whose values `hints` may give.
 
-    Loops over known sizes are traced as loops at first. Those that turn out to need Python's own
-    numbers are unrolled in a further attempt.
+    Loops over constant ranges are unrolled, which would hide a convolution's `range(3)` from the
+    compiler. So where they meet other loops, a trace with them as loops is tried as well.
     """
+    with _one_at_a_time:
+        traced, trace = _trace(subject, shapes, hints, rolls=False)
+        if not (trace.has_constant_loops and trace.state.can_be_restored and _may_contract(traced)):
+            return traced
+        with contextlib.suppress(Exception), trace.state.as_before():
+            rolled, _ = _trace(subject, shapes, hints, rolls=True)
+            if contractions_in(tidied(rolled.program).kernels[0], with_windows=True)[1]:
+                return rolled
+        return traced
+
+
+def _may_contract(traced: Traced) -> bool:
+    loops = [s for s in walk(traced.program.kernels[0].body) if isinstance(s, Loop)]
+    loads = (s for loop in loops for s in walk(loop.body) if isinstance(s, Load))
+    return len({s.buffer for s in loads if s.buffer.role is Role.INPUT}) > 1
+
+
+def _trace(
+    subject: Subject, shapes: Sequence[StaticShape], hints: Shapes | None, rolls: bool
+) -> tuple[Traced, Trace]:
+    """Loops over known sizes are traced as loops at first. Those that turn out to need Python's own
+    numbers are unrolled in a further attempt."""
     static: set[Site] = set()
     errors: list[Exception] = []
     wants_exact_ints = True
     while True:
         trace = Trace(sys._getframe(), hints, static)
         trace.most_unrolled = _MAX_UNROLLED_FOR_INTS if wants_exact_ints else 0
-        with _one_at_a_time:
-            try:
-                return _attempt(subject, trace, shapes)
-            except Exception as error:
-                is_raw = not isinstance(error, OperatorError)
-                errors.append(trace.refused_number if is_raw and trace.refused_number else error)
-                suspects = trace.suspects()
-                if isinstance(error, TooLargeError) and static and wants_exact_ints:
-                    static, errors, wants_exact_ints = set(), [], False
-                elif isinstance(error, TooLargeError) or not suspects:
-                    break
-                else:
-                    static |= suspects
-                trace.state.undo(None)
-            finally:
-                trace.state.undo(lambda value: isinstance(value, Arithmetic))
+        trace.rolls = rolls
+        try:
+            return _attempt(subject, trace, shapes), trace
+        except Exception as error:
+            is_raw = not isinstance(error, OperatorError)
+            errors.append(trace.refused_number if is_raw and trace.refused_number else error)
+            suspects = trace.suspects()
+            if isinstance(error, TooLargeError) and static and wants_exact_ints:
+                static, errors, wants_exact_ints = set(), [], False
+            elif isinstance(error, TooLargeError) or not suspects:
+                break
+            else:
+                static |= suspects
+            trace.state.undo(None)
+        finally:
+            trace.state.undo(lambda value: isinstance(value, Arithmetic))
     # That a loop is too long to unroll says less than why it had to be.
     failure = errors[0] if isinstance(errors[-1], TooLargeError) else errors[-1]
     traceback = frames.without_our_frames(failure.__traceback__)

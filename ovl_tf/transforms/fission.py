@@ -1,6 +1,7 @@
 """Gives each contraction a kernel of its own, whose grid has an axis for every result.
 
-There it can be blocked as a matrix product is, and its gradient is made of contractions too.
+There it can be blocked as a matrix product is, and its gradient is made of contractions too. A
+reduction that many workers would repeat, such as a row's mean, gets one with fewer axes.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ovl_tf.analysis.contractions import Contraction, contractions_in
+from ovl_tf.analysis.contractions import Contraction, contractions_in, repeated_along
 from ovl_tf.analysis.cost import extent
 from ovl_tf.analysis.dependence import reduction_of
 from ovl_tf.analysis.loop_bounds import settled_loads
@@ -48,7 +49,7 @@ from ovl_tf.transforms.signatures import program_of
 from ovl_tf.transforms.simplify.canonical import tidied
 from ovl_tf.transforms.simplify.dead_code import prune
 from ovl_tf.transforms.slices import Slice
-from ovl_tf.transforms.terms import Term, each_index, when
+from ovl_tf.transforms.terms import Term, all_in_range, each_index, when
 
 # A temporary may be this many times the size of the op's tensors, or else this many elements.
 _MOST_GROWTH, _SMALL = 4, 1 << 22
@@ -77,13 +78,17 @@ def split_contractions(program: Program, is_final: bool = True) -> Program:
             continue
         if listing is None:
             break
-        movable = next((c for c in found if _can_move(program, listing, c.reduction)), None)
+        repeated = [r for r in listing.reductions() if repeated_along(listing, r)][::-1]
+        candidates = (*(Contraction(r, [], []) for r in repeated), *found)
+        movable = next((c for c in candidates if _can_move(program, listing, c.reduction)), None)
         if movable is None:
             break
-        reduction, parts = movable.reduction, _parts(listing, movable) if is_final else 1
-        is_alone = is_final and len(found) == 1 and stands_alone(listing, reduction)
-        if parts == 1 and (is_alone or whole_sum(listing)):
-            break
+        reduction, parts = movable.reduction, 1
+        if reduction not in repeated:
+            parts = _parts(listing, movable) if is_final else 1
+            is_alone = is_final and len(found) == 1 and stands_alone(listing, reduction)
+            if parts == 1 and (is_alone or whole_sum(listing)):
+                break
         locals_ = _locals_needed(listing, reduction)
         first, kernel = _share(kernel, locals_) if locals_ else _lift(listing, reduction, parts)
         kernels.append(first)
@@ -203,7 +208,9 @@ def _axes_of(listing: Listing, reduction: Reduction) -> tuple[Value, ...]:
 
 
 def _shape_of(listing: Listing, reduction: Reduction) -> Shape:
-    return tuple(dims.maximum(listing.counts[k], 0) for k in _axes_of(listing, reduction))
+    counts = {k: dims.maximum(listing.counts[k], 0) for k in _axes_of(listing, reduction)}
+    ignored = repeated_along(listing, reduction)
+    return tuple(dims.minimum(n, 1) if k in ignored else n for k, n in counts.items())
 
 
 def _lift(listing: Listing, reduction: Reduction, parts: int) -> tuple[Kernel, Kernel]:
@@ -251,12 +258,24 @@ class _WithResults(KernelRewriter):
             own = reduction.kept[len(reduction.around) :]
             with each_index(builder, [self._listing.counts[k] for k in own]) as indices:
                 self.values.update(zip(own, indices, strict=True))
-                axes = self.operands(_axes_of(self._listing, reduction))
+                ignored = repeated_along(self._listing, reduction)
+                axes = [
+                    dim_operand(0) if k in ignored else self.operand(k)
+                    for k in _axes_of(self._listing, reduction)
+                ]
                 index = tuple(map(self._again, reduction.store.index))
                 target = self.buffers[reduction.target]
-                for part in self._parts:
-                    both = builder.load(target, index), builder.load(self._results, (*part, *axes))
-                    builder.store(target, index, builder.compute(reduction.primitive, *both))
+                # The loops may have skipped it. If not, their own load of it has failed.
+                pairs = [
+                    pair for pair in zip(index, target.shape, strict=True) if pair[0] not in indices
+                ]
+                with when(
+                    builder, all_in_range(builder, [x for x, _ in pairs], [n for _, n in pairs])
+                ):
+                    for part in self._parts:
+                        old = builder.load(target, index)
+                        new = builder.load(self._results, (*part, *axes))
+                        builder.store(target, index, builder.compute(reduction.primitive, old, new))
 
     def _again(self, operand: Operand) -> Operand:
         """It is the same all through the nest, but may have been computed inside."""

@@ -26,6 +26,7 @@ from ovl_tf.ir.types import int64
 
 _ZERO, _ONE = Const(0, int64), Const(1, int64)
 _MAX_UNROLLED_EXITS = 8  # more iterations than this, each of which workers may leave, become a loop
+_MAX_ROLLED = 1024
 
 
 class Range(Sequence[Any]):
@@ -174,6 +175,14 @@ def _iterator(iterable: Any, carried: Sequence[Holder]) -> Iterator[Any]:
     return iter(iterable)  # type: ignore[no-any-return]
 
 
+def _rolled(trace: Trace, iterable: Any) -> Any:
+    """A short constant range as one of sizes, in a trace that tries those as loops."""
+    if type(iterable) is not range or not iterable[1:] or iterable[_MAX_ROLLED:]:
+        return iterable
+    trace.has_constant_loops = True
+    return Range(iterable.start, iterable.stop, iterable.step) if trace.rolls else iterable
+
+
 def _pull(trace: Trace, iterator: Iterator[Any]) -> Iterator[Any]:
     start = trace.state.tick()
     while True:
@@ -195,6 +204,7 @@ def each(iterable: Any) -> Any:
     trace = active.get()
     if trace is None:
         return iterable
+    iterable = _rolled(trace, iterable)
     is_lazy = isinstance(iterable, (Range, Tensor))  # the first clause is evaluated at once
     return _yielding(trace, iterable if is_lazy else iter(iterable))
 
@@ -244,7 +254,7 @@ class For(_Statement):
         self._iterable = iterable
 
     def __iter__(self) -> Iterator[Any]:
-        trace, frame, iterable = self._trace, self._frame, self._iterable
+        trace, frame, iterable = self._trace, self._frame, _rolled(self._trace, self._iterable)
         items = self._constants(iterable) if type(iterable) is range else iterable
         iterator = _iterator(items, self._carried)
         for item in _pull(trace, iterator):

@@ -274,20 +274,13 @@ class _Packer(Slice):
         guards = self.listing.places[statement].guards
         return [guard for guard in guards if self.parts.can_compute(self.side, guard.operands)]
 
-    def load(self, load: Load) -> Operand:
-        builder, listing, guards = self.builder, self.listing, self.own_guards(load)
+    def is_safe(self, load: Load) -> Operand:
+        listing, guards = self.listing, self.own_guards(load)
         place, (buffer, index) = listing.places[load], self.element(load)
         is_checked = any(listing.places[check].order < place.order for check in listing.checks)
         if is_checked or len(guards) < len(place.guards):
-            is_safe = all_in_range(builder, index, buffer.shape)
-        else:
-            is_safe = self.all_hold(guards)
-        if is_safe == TRUE:
-            return super().load(load)
-        value = builder.variable(Const(0, load.result.dtype), load.result.name)
-        with when(builder, is_safe):
-            builder.store(value, (), super().load(load))
-        return builder.load(value)
+            return all_in_range(self.builder, index, buffer.shape)
+        return self.all_hold(guards)
 
 
 class _Finisher(KernelRewriter):
