@@ -6,8 +6,8 @@ import os
 
 from ovl_tf.runtime import cpu
 
-WITH_ROWS = ("kernels", "stdops", "recurrent", "growth", "passes")
-NAMES = ("cell", "latency", "gradients", "examples", "scaling", "twins", *WITH_ROWS)
+WITH_ROWS = ("kernels", "memory", "stdops", "recurrent", "growth", "passes")
+NAMES = ("cell", "latency", "gradients", "examples", "libraries", "scaling", "twins", *WITH_ROWS)
 
 
 def chosen() -> dict[str, list[str]]:
@@ -41,7 +41,7 @@ def main() -> None:
     print(f"TensorFlow {version}")
     has_peers = all(map(importlib.util.find_spec, ("numba", "torch")))
     for name, arguments in benchmarks.items():
-        if name in ("kernels", "twins", "passes") and not has_peers:
+        if name in ("kernels", "libraries", "memory", "twins", "passes") and not has_peers:
             print(f'\n`{name}` is left out, since it needs peers: pip install ".[bench]"')
             continue
         module = importlib.import_module(f"benchmarks.{name}")

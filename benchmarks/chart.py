@@ -15,7 +15,7 @@ _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "ovl_tf", "font.size": 9}
 @matplotlib.rc_context(_STYLE)
 def draw(ratios: Mapping[str, Mapping[str, float]], peers: Sequence[str], path: Path) -> None:
     """`ratios[kernel][peer]` is the peer's time over ours, and is absent where the peer cannot."""
-    figure = Figure(figsize=(6.4, 1.0 + 0.55 * len(ratios)), layout="constrained")
+    figure = Figure(figsize=(6.4, 1.0 + 0.5 * len(ratios)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(peers)
     for k, (peer, colour) in enumerate(zip(peers, _COLOURS, strict=True)):
         values = [row.get(peer) for row in ratios.values()]

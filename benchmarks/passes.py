@@ -27,6 +27,7 @@ from ovl_tf.targets.cpu import plan, unit
 from ovl_tf.targets.cpu.blocked_sums import Blocked
 from ovl_tf.transforms.autodiff.chain import gradient_of
 from ovl_tf.transforms.fusion.fuse import fuse
+from ovl_tf.transforms.simplify import scalar_replacement
 
 SECONDS = 0.4  # of timing, for each kernel
 
@@ -45,6 +46,10 @@ SWITCHES = {
     "if_conversion": without_step("_ON_OFFSETS", pipeline.convert_ifs),
     "shifts": without_step("_ON_OFFSETS", pipeline.divide_by_shifting),
     "split_reduction": mock.patch.object(pipeline, "split_reductions", first),
+    "fission": mock.patch.object(pipeline, "split_contractions", first),
+    "unrolling": mock.patch.object(scalar_replacement, "unroll_over", first),
+    "contraction": mock.patch.object(plan, "block_contraction", lambda _: None),
+    "interleaving": mock.patch.object(plan, "unroll_period", lambda _: None),
     "blocked_sums": mock.patch.object(plan, "in_blocks", lambda k, _: Blocked(k, set())),
     "loop_partitioning": mock.patch.object(plan, "interior_of", lambda _: None),
     "packing": mock.patch.object(plan, "pack_rows", first),

@@ -223,7 +223,10 @@ def products(n: int) -> dict[str, Row]:
     large, batched = (n // 4, n // 4), (n // 40, 128, 128)
     return {
         "dot_64": product((64, 64)),
+        "dot_128": product((128, 128)),
         "dot_256": product((256, 256)),
+        "dot_512": product((512, 512)),
+        "dot_2048": product((n * 512 // 1000,) * 2),
         "dot_large": product(large),
         "dot_large_ta": product(large, "a"),
         "dot_large_tb": product(large, "b"),

@@ -37,7 +37,10 @@ SHORT = (
     "targets/cpu/test_schedules.py::test_transposes_are_tiled[shape0-False]",
     "targets/cpu/test_schedules.py::test_the_middle_of_a_row_skips_the_tests_for_its_edges",
     "targets/cpu/test_schedules.py::test_a_row_that_is_read_again_and_again_is_packed",
+    "targets/cpu/test_schedules.py::test_neighbours_that_share_a_quotient_are_stored_together"
+    "[2-float32]",
     "transforms/autodiff/test_derived.py::test_compiled[gated_scan]",
+    "transforms/test_contractions.py::test_dot_at_sizes_that_leave_every_kind_of_remainder[b]",
 )
 STAND_IN = """
 import pytest

@@ -18,7 +18,7 @@ from ovl_tf.analysis.loop_bounds import settled_loads
 from ovl_tf.analysis.reductions import Listing, Reduction
 from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
-from ovl_tf.ir.dims import Shape
+from ovl_tf.ir.dims import Dim, Shape
 from ovl_tf.ir.graph import Argument, Graph, Result, Source, Step, unpaired
 from ovl_tf.ir.nodes import (
     TRUE,
@@ -151,11 +151,18 @@ def _can_move(program: Program, listing: Listing, reduction: Reduction) -> bool:
     earlier = (check for check in listing.checks if listing.places[check].order < end)
     if any(isinstance(s, Load) for s in listing.behind(check.condition for check in earlier)):
         return False
-    shapes = [_shape_of(listing, reduction)]
-    shapes += ((*grid, *buffer.shape) for buffer in _locals_needed(listing, reduction))
     room = _MOST_GROWTH * sum(dims.product(b.shape) for b in (*program.inputs, *program.outputs))
-    sizes = map(dims.product, shapes)
-    return all(dims.is_nonnegative(room - n) or dims.is_nonnegative(_SMALL - n) for n in sizes)
+
+    def fits(shape: Sequence[Dim]) -> bool:
+        return any(dims.is_nonnegative(most - dims.product(shape)) for most in (room, _SMALL))
+
+    # The second is no smaller, but may be easier to compare where sizes are unknown.
+    results = (
+        _shape_of(listing, reduction),
+        [listing.counts[k] for k in _axes_of(listing, reduction)],
+    )
+    shared = ((*grid, *buffer.shape) for buffer in _locals_needed(listing, reduction))
+    return any(map(fits, results)) and all(map(fits, shared))
 
 
 def _parts(listing: Listing, contraction: Contraction) -> int:

@@ -1,9 +1,11 @@
 """Random operators and their derived gradients, under the emulated grid."""
 
+import itertools
 import os
 
 import numpy as np
 import pytest
+from fuzz.nest_programs import KINDS
 from fuzz.random_programs import random_operator
 from support.cuda import stand_in
 from support.differentiable import gradient_graph, graph_of
@@ -11,6 +13,7 @@ from support.symbolic import unknown
 
 import ovl_tf as ovl
 from ovl_tf.ir.interpreter import interpret
+from ovl_tf.runtime.evaluate import run_graph
 
 FIRST, _, LAST = os.environ.get("OVL_FUZZ_SEEDS", "0:12").partition(":")
 SEEDS = range(int(FIRST), int(LAST))
@@ -57,4 +60,21 @@ def test_matches_the_interpreter(gpu, graphs, capfd, seed):
 
     for graph, arrays in graphs[seed]:
         graph.run(arrays, run_step, np.asarray)
+    assert "runtime error" not in capfd.readouterr().err
+
+
+def test_loop_nests_and_their_gradients_match_the_cpu(tmp_path, capfd):
+    runs = []
+    for kind, seed in itertools.product(KINDS, SEEDS[::12]):
+        nest = kind(seed)
+        operator, inputs = nest.operator(nest.worker(tmp_path))
+        graph, arrays = graph_of(operator(*inputs))
+        seeds = run_graph(graph, arrays)
+        runs += (graph, arrays), (gradient_graph(graph, arrays, seeds), [*arrays, *seeds])
+    gpu = stand_in.StandIn((step.program, 3) for graph, _ in runs for step in graph.steps)
+    for graph, arrays in runs:
+        found = graph.run(arrays, lambda step, xs: gpu.launcher(step.program).run(xs), np.asarray)
+        for one, other in zip(found, run_graph(graph, arrays, opt_level=0), strict=True):
+            if other is not None:
+                np.testing.assert_allclose(one, other, 1e-9, 1e-9)
     assert "runtime error" not in capfd.readouterr().err

@@ -285,3 +285,27 @@ def test_a_mask_that_is_not_one_of_the_steps(path, shape):
     unknown = [tf.TensorSpec([None, None, 3]), tf.TensorSpec([None] * len(shape), tf.bool)]
     with pytest.raises(tf.errors.InvalidArgumentError):
         tf.function(lambda x, mask: layer(x, mask=mask), unknown, jit_compile=True)(x, mask)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize(("batch", "steps"), [(1, 1), (3, 4), (13, 1), (100, 1)])
+def test_calls_too_short_to_pack_the_weights_for(rng, kind, batch, steps):
+    states = [rng.normal(size=(batch, 301)).astype("f") for _ in range(1 + (kind == "LSTM"))]
+    layers = pair(kind, 301, return_sequences=True, return_state=True)
+    assert_same_layers(*layers, rng.normal(size=(batch, steps, 139)), states)
+
+
+@pytest.mark.parametrize("steps", [1, 20])
+def test_changed_weights_show_in_the_very_next_call(rng, steps):
+    (ours, theirs), x = pair("LSTM"), tf.constant(rng.normal(size=(1, steps, 5)), tf.float32)
+    ours.build(x.shape), theirs.build(x.shape)
+    call, optimizer = tf.function(lambda: ours(x)), keras.optimizers.SGD(0.1)
+    for change in (
+        lambda: randomise(ours),
+        lambda: ours.cell.kernel.assign(2 * ours.cell.kernel),
+        lambda: optimizer.apply([tf.ones(w.shape) for w in ours.weights], ours.weights),
+    ):
+        call()
+        change()
+        theirs.set_weights(ours.get_weights())
+        np.testing.assert_allclose(call(), theirs(x), atol=1e-5)

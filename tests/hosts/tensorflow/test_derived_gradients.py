@@ -154,3 +154,32 @@ def test_fused_graph_with_a_paired_member(opt_level):
 
     x = doubles(3, 20)
     np.testing.assert_allclose(gradients(ours, x), gradients(reference, x), 1e-12, 1e-14)
+
+
+@ovl.operator
+def dense(x, w, bias, unused):
+    i, j = ovl.position_in([x.shape[0], w.shape[1]])
+    y = ovl.output([x.shape[0], w.shape[1]], x.dtype)
+    y[i, j] = ovl.tanh(bias[j] + sum(x[i, k] * w[k, j] for k in range(x.shape[1])) / 9)
+    return y
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+def test_a_contraction_under_tapes_to_second_order(in_function):
+    inputs = [tf.constant(doubles(*shape)) for shape in [(20, 16), (16, 18), (18,), (2,)]]
+
+    def both_orders(function):
+        with tf.GradientTape() as outer:
+            outer.watch(inputs)
+            with tf.GradientTape() as inner:
+                inner.watch(inputs)
+                y = function(*inputs)
+            first = inner.gradient(y, inputs, unconnected_gradients="zero")
+            loss = sum(tf.reduce_sum(g * g) for g in first)
+        return y, *first, *outer.gradient(loss, inputs[:3])
+
+    run = tf.function(both_orders) if in_function else both_orders
+    found = run(lambda *xs: ovl.as_tensorflow(dense(*xs)))
+    expected = both_orders(lambda x, w, bias, _: tf.tanh(bias + x @ w / 9))
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(one, other, 1e-10, 1e-12)

@@ -277,3 +277,20 @@ def test_a_dividend_that_is_not_finite_is_no_index():
         return y
 
     assert np.isnan(ovl.evaluate(remainder_of_infinity(floats(3)))).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64, np.uint8, np.bool_])
+@pytest.mark.parametrize("times", [2, 3])
+def test_neighbours_that_share_a_quotient_are_stored_together(dtype, times):
+    @ovl.operator
+    def repeated(x):
+        i, j = ovl.position_in([x.shape[0], times * x.shape[1]])
+        y = ovl.output([x.shape[0], times * x.shape[1]], x.dtype)
+        y[i, j] = x[i, j // times] if j % times else x[i, 0]
+        return y
+
+    x = integers(0, 3, 3, 139).astype(dtype)
+    expected = np.repeat(x, times, 1)
+    expected[:, ::times] = x[:, :1]
+    assert plans.cpu_plan(repeated(unknown(x))).workers.interleaved
+    np.testing.assert_array_equal(ovl.evaluate(repeated(unknown(x))), expected)
