@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ovl_tf.analysis.affine import Forms, values_in
 from ovl_tf.analysis.ranges import Ranges
@@ -19,6 +19,7 @@ from ovl_tf.ir.nodes import (
     Operand,
     Role,
     Store,
+    Value,
     dim_operand,
     operand_dim,
     stored_buffers,
@@ -53,7 +54,7 @@ def loop_bounds(kernel: Kernel, has_succeeded: bool = False) -> dict[Loop, Dim]:
                     count = operand_dim(statement.count)
                     bound = ranges.limit(statement.index) if count is None else count
                     if bound is None and has_succeeded:
-                        bound = _implied(statement, forms)
+                        bound = _implied(statement, forms, kernel.position)
                     is_exact = count is not None and statement.running is None
                     is_cap = isinstance(bound, int) and bound > _MAX_SPARE_ITERATIONS
                     if bound is not None and (is_exact or not is_cap):
@@ -66,23 +67,26 @@ def loop_bounds(kernel: Kernel, has_succeeded: bool = False) -> dict[Loop, Dim]:
     return bounds
 
 
-def _implied(loop: Loop, forms: Forms) -> Dim | None:
-    """A loop that walks along an axis of a tensor ends before that does, or the op fails."""
+def _implied(loop: Loop, forms: Forms, position: Collection[Value]) -> Dim | None:
+    """A loop that walks along the worker's own row of a tensor ends with that, or the op fails.
+
+    An axis that all workers share would bound it too, but may be far longer than their loops.
+    """
 
     def sizes(block: Block) -> Iterator[Dim]:
         for s in block:
             if isinstance(s, (Load, Store)) and s.buffer.role is not Role.LOCAL:
-                for component, size in zip(s.index, s.buffer.shape, strict=True):
-                    step, rest = dims.split(forms.of(component), loop.index) or (0, 0)
-                    if isinstance(step, int) and step and inner.isdisjoint(values_in(rest)):
+                index = [forms.of(component) for component in s.index]
+                is_own = any(value in position for form in index for value in values_in(form))
+                for form, size in zip(index, s.buffer.shape, strict=True):
+                    step, rest = dims.split(form, loop.index) or (0, 0)
+                    if is_own and isinstance(step, int) and step and not values_in(rest):
                         yield size
             elif isinstance(s, Loop) and s.running is None:
-                count = operand_dim(s.count)  # an unknown size is taken not to be zero
-                yield from sizes(s.body) if count is not None and dims.is_nonnegative(count) else ()
+                count = operand_dim(s.count)
+                if count is not None and dims.is_nonnegative(count - 1):
+                    yield from sizes(s.body)
 
-    statements = list(walk(loop.body))
-    inner = {s.result for s in statements if isinstance(s, (Compute, Load))}
-    inner |= {s.index for s in statements if isinstance(s, Loop)}
     return min(sizes(loop.body), key=dims.typical, default=None)
 
 

@@ -27,6 +27,7 @@ from ovl_tf.ir.nodes import (
     Statement,
     Store,
     Value,
+    blocks,
     operand_dim,
     operands,
 )
@@ -134,18 +135,14 @@ class Listing:
 
         What is behind that is still under the branch's condition, as its place says.
         """
-        start, *stores, _ = self.uses[load.buffer]
-        if (
-            not load.buffer.is_variable
-            or not isinstance(start, Allocate)
-            or not 0 < len(stores) < 3
-        ):
+        start, *others, _ = self.uses[load.buffer]
+        stores = [s for s in others if isinstance(s, Store)]
+        if not load.buffer.is_variable or not isinstance(start, Allocate) or start not in block:
             return None
-        for branch in (s for s in block if isinstance(s, If) and start in block):
-            arms = [[s for s in stores if s in arm] for arm in (branch.then, branch.otherwise)]
-            values = [s.value for arm in arms for s in arm if isinstance(s, Store)]
-            if len(values) == len(stores) and all(len(arm) < 2 for arm in arms):
-                choices = (values.pop(0) if arm else start.fill for arm in arms)
+        for branch in (s for s in block if isinstance(s, If) and stores):
+            arms = [[s.value for s in stores if s in arm] for arm in blocks(branch)]
+            if sum(map(len, arms)) == len(others):
+                choices = (values[-1] if values else start.fill for values in arms)
                 return Compute(load.result, p.WHERE, (branch.condition, *choices))
         return None
 

@@ -59,6 +59,7 @@ class OperatorFunction:
     def apply(
         self, arguments: Sequence[Any], keywords: dict[str, Any], remember_as: Hashable = None
     ) -> Application:
+        positional = len(arguments)
         names, arguments, constants = self.parameters.bind(self.name, arguments, keywords)
         if self._forbid_none:
             for name, value in constants.items():
@@ -92,10 +93,12 @@ class OperatorFunction:
                 names,
                 [dtype for dtype, _ in kinds],
                 self.is_gradient,
+                functools.partial(self._still_has, mark, constants),
             )
-            is_repeatable = functools.partial(self._still_has, mark, constants)
-            specialisation = family.specialise(subject, shapes, is_eager, is_repeatable)
-        elif remember_as is not None and are_plain(constants.values()):
+            specialisation = family.specialise(subject, shapes, is_eager)
+        elif (
+            remember_as is not None and len(inputs) == positional and are_plain(constants.values())
+        ):
             again = functools.partial(Pairing, self, constants, specialisation, shapes, True)
             types = [(item.dtype, item.sizes) for item in inputs]
             _precedents.setdefault(remember_as, Precedent(specialisation, types, again))

@@ -7,7 +7,7 @@ and guards record what it learnt, so a symbolic trace is reused only where it wo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from ovl_tf._recent import Recent
@@ -34,25 +34,16 @@ class Family:
         self._pinned: frozenset[Symbol] = frozenset()
         self._settled: list[tuple[InputShapes, Traced]] = []
 
-    def specialise(
-        self,
-        subject: Subject,
-        shapes: InputShapes,
-        is_eager: bool,
-        is_repeatable: Callable[[], bool],
-    ) -> Specialisation:
-        """`is_repeatable`, asked after tracing, tells whether the trace may be used again."""
+    def specialise(self, subject: Subject, shapes: InputShapes, is_eager: bool) -> Specialisation:
         may_settle = is_eager and not any(None in shape for shape in shapes)
-        traced = self._settle(subject, shapes, is_repeatable) if may_settle else None
+        traced = self._settle(subject, shapes) if may_settle else None
         traced = traced or trace_program(subject, shapes, None)
         result = Specialisation(traced, static_output_shapes(traced, shapes))
-        if is_repeatable():
+        if subject.is_repeatable():
             self.known.setdefault((shapes, is_eager), result)
         return result
 
-    def _settle(
-        self, subject: Subject, shapes: InputShapes, is_repeatable: Callable[[], bool]
-    ) -> Traced | None:
+    def _settle(self, subject: Subject, shapes: InputShapes) -> Traced | None:
         sizes = cast(Shapes, shapes)
         for pattern, traced in self._settled:
             if not _differences(pattern, shapes) and all(guard(sizes) for guard in traced.guards):
@@ -73,7 +64,7 @@ class Family:
             except Exception:
                 return None  # a concrete trace gives the error that counts, if there is one
             if not traced.pinned:
-                if is_repeatable():
+                if subject.is_repeatable():
                     self._settled.append((pattern, traced))
                 return traced
             self._pinned |= traced.pinned

@@ -110,6 +110,7 @@ class Trace:
         self.most_unrolled = 0  # the iterations of those
         self.rolls = False  # loops over constant ranges are tried too
         self.has_constant_loops = False
+        self.may_tell_loops_apart = False  # it did something that differs for a traced index
         self.depends: dict[Value | Buffer, frozenset[Site]] = {}
 
         # With hints, the sizes behind the symbols are known. Python gets true answers, and the

@@ -11,7 +11,7 @@ import array
 import contextlib
 import operator
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from types import CellType, MemberDescriptorType
 from typing import Any, TypeAlias
 
@@ -260,17 +260,6 @@ class PythonState:
     def restore(self, snapshot: Snapshot) -> None:
         for holder in self.live:
             holder.put(snapshot.get(holder, holder.initial))
-
-    @contextlib.contextmanager
-    def as_before(self) -> Iterator[None]:
-        """After the trace: objects have their old contents for a while, as for another trace."""
-        after = {holder: holder.read() for holder in self._originals}
-        self.undo(None)
-        try:
-            yield
-        finally:
-            for holder, contents in after.items():
-                holder.put(contents)
 
     def undo(self, is_stale: Callable[[Any], bool] | None) -> None:
         """Gives objects from before the trace their old contents: all, or where they are stale."""

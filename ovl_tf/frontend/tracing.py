@@ -57,6 +57,7 @@ class Subject(NamedTuple):
     input_names: Sequence[str]
     dtypes: Sequence[DType]
     is_gradient: bool  # so it may return None, or one output for several inputs
+    is_repeatable: Callable[[], bool]  # asked after a trace: would another be just the same?
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +81,12 @@ def trace_program(subject: Subject, shapes: Sequence[StaticShape], hints: Shapes
     """
     with _one_at_a_time:
         traced, trace = _trace(subject, shapes, hints, rolls=False)
-        if not (trace.has_constant_loops and trace.state.can_be_restored and _may_contract(traced)):
+        if not (trace.has_constant_loops and _may_contract(traced) and subject.is_repeatable()):
             return traced
-        with contextlib.suppress(Exception), trace.state.as_before():
-            rolled, _ = _trace(subject, shapes, hints, rolls=True)
-            if contractions_in(tidied(rolled.program).kernels[0], with_windows=True)[1]:
-                return rolled
+        with contextlib.suppress(Exception):
+            rolled, trace = _trace(subject, shapes, hints, rolls=True)
+            _, found = contractions_in(tidied(rolled.program).kernels[0], with_windows=True)
+            return rolled if found and not trace.may_tell_loops_apart else traced
         return traced
 
 

@@ -2,11 +2,13 @@
 
 After `a[d] = a[d] * fade + weight * x[j, d]` for each `j`, `a` is a sum of rows of `x`, each times
 its weight and all later fades. Those coefficients are scalars, so finding them first costs little,
-and leaves a contraction. A running softmax, a moving average and Horner's rule all have this form.
+and leaves a contraction. A running softmax and a moving average have this form. No fade may exceed
+one, or the coefficients could overflow or cancel where the sum as written does not.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ovl_tf.analysis.reductions import Guard, Listing
@@ -26,6 +28,7 @@ from ovl_tf.ir.nodes import (
     dim_operand,
     operand_dim,
 )
+from ovl_tf.ir.primitives import Primitive
 from ovl_tf.ir.types import DType, float64
 from ovl_tf.transforms.rewriter import KernelRewriter
 from ovl_tf.transforms.slices import Slice
@@ -65,6 +68,8 @@ def _recurrence(listing: Listing, buffer: Buffer, loop: Loop) -> _Recurrence | N
             return None
         if store not in inner.body or (found := _rows_in(listing, store.value, store, 0)) is None:
             return None
+        if not _fades(listing, store.value, store):
+            return None
         updates[inner] = store
         rows += ((row, inner) for row in found)
         s = listing.definitions.get(store.value)
@@ -94,6 +99,46 @@ def _has_old(listing: Listing, operand: Operand, store: Store) -> bool:
 def _is_scalar(listing: Listing, operand: Operand, store: Store) -> bool:
     varies = store.index[0] in listing.counters(operand)
     return not varies and not _has_old(listing, operand, store)
+
+
+def _fades(listing: Listing, value: Operand, store: Store) -> bool:
+    """Whether the old element is in the value once, times something no larger than one."""
+    s = listing.definitions.get(value)
+    if not isinstance(s, Compute):
+        return _has_old(listing, value, store)
+    olds = [x for x in s.arguments if _has_old(listing, x, store)]
+    if len(olds) != 1 or not _fades(listing, olds[0], store):
+        return False
+    other = s.arguments[s.arguments[0] is olds[0]]
+    if s.primitive is p.DIVIDE:
+        return isinstance(other, Const) and bool(abs(other.value) >= 1)
+    return s.primitive is not p.MULTIPLY or _is_small(listing, other, listing.places[store].guards)
+
+
+def _is_small(listing: Listing, value: Operand, guards: Sequence[Guard]) -> bool:
+    """Whether its magnitude is at most one."""
+
+    def made_by(operand: Operand, *primitives: Primitive) -> tuple[Operand, ...]:
+        s = listing.definitions.get(operand)
+        return s.arguments if isinstance(s, Compute) and s.primitive in primitives else ()
+
+    def is_at_most(low: Operand, high: Operand) -> bool:
+        if any(made_by(guard.value, p.LESS) == (low, high) and guard.holds for guard in guards):
+            return True
+        if choice := made_by(high, p.WHERE):
+            return choice[2] is low and made_by(choice[0], p.LESS) == (low, choice[1])
+        for x in made_by(high, p.MAXIMUM):
+            choice = made_by(x, p.WHERE)  # by which Python's `max` passes over a NaN
+            if x is low or (choice and choice[2] is low and made_by(choice[0], p.ISNAN) == (low,)):
+                return True
+        return False
+
+    if isinstance(value, Const):
+        return bool(abs(value.value) <= 1)
+    if exponent := made_by(value, p.EXP):
+        difference = made_by(exponent[0], p.SUBTRACT)
+        return bool(difference) and is_at_most(*difference)
+    return bool(made_by(value, p.SIGMOID, p.TANH))
 
 
 def _rows_in(listing: Listing, value: Operand, store: Store, depth: int) -> list[Operand] | None:

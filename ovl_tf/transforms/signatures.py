@@ -24,7 +24,7 @@ def program_of(
     loaded = {s.buffer for s in walk(kernel.body) if isinstance(s, Load)}
     for buffer in available:
         if buffer in loaded and buffer not in copy.buffers:
-            copy.buffers[buffer] = _as_input(buffer, len(copy.buffers), requirements)
+            copy.buffers[buffer] = as_input(buffer, len(copy.buffers), requirements)
     read = dict(copy.buffers)
     copy.buffers.update((buffer, replace(buffer, role=Role.OUTPUT)) for buffer in outputs)
     program = Program(
@@ -44,7 +44,7 @@ def inputs_read(program: Program) -> Sequence[bool]:
     return [buffer in loaded for buffer in program.inputs]
 
 
-def _as_input(buffer: Buffer, number: int, requirements: list[Requirement]) -> Buffer:
+def as_input(buffer: Buffer, number: int, requirements: list[Requirement]) -> Buffer:
     """The buffer with sizes of its own, which `requirements` then tie to its shape."""
     shape = tuple(
         size if isinstance(size, int) else dims.of(Symbol(number, axis))

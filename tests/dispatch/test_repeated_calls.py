@@ -53,3 +53,8 @@ def test_a_tape_still_sees_the_next_call():
         tape.watch(x)
         y = ovl.as_tensorflow(scaled(x))
     assert tape.gradient(y, x).numpy().tolist() == [2, 2]
+
+
+def test_a_tensor_that_is_passed_by_keyword():
+    for _ in range(4):
+        assert ovl.as_tensorflow(scaled(x=1.5)).numpy() == 3

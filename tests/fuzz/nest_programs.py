@@ -140,7 +140,8 @@ def attention(seed):
             [
                 ["mixed[d] = mixed[d] * fade + weight * v[h, j, d]"],
                 ["mixed[d] *= fade", "mixed[d] += v[h, j, d] * weight"],
-                ["mixed[d] = (mixed[d] - math.tanh(v[h, j, d])) / (1 + weight)"],
+                ["mixed[d] = (mixed[d] - math.tanh(v[h, j, d])) / 1.5"],
+                ["mixed[d] = mixed[d] * (0.5 + weight) + v[h, j, d]"],
                 ["mixed[d] += weight * v[h, j, d]", "mixed[d] *= 0.9"],
                 ["mixed[d] += weight * v[h, j, d]"],
             ]

@@ -67,7 +67,7 @@ def test_level_one_keeps_the_written_order_and_rounding():
 def test_few_results_of_many_terms_are_summed_in_parts_that_do_not_stall():
     a, b = np.full((8, 300_001), 0.1, np.float32), np.ones((300_001, 9), np.float32)
     dot = ovl.operator(name="long_dot")(stdops.dot.function)  # whose sizes have not settled
-    first, _ = plans.cpu_plans(dot(a, b))
+    first, *_ = plans.cpu_plans(dot(a, b))
     assert first.products and first.kernel.grid[0] > 1
     np.testing.assert_allclose(ovl.evaluate(dot(a, b)), 300_001 * float(a[0, 0]), 2e-6)
 
@@ -209,3 +209,86 @@ def test_an_index_out_of_range_inside_a_contraction_is_reported():
     ids[17] = 7
     with pytest.raises(IndexError, match=r"index 7 .*'table'"):
         ovl.evaluate(embedded(table, ids, w))
+
+
+def test_a_result_that_goes_unused_gives_no_nan_to_the_gradient():
+    @ovl.operator
+    def unless_third(a, b):
+        i, j = ovl.position_in([a.shape[0], b.shape[1]])
+        y = ovl.output([a.shape[0], b.shape[1]], a.dtype)
+        total = sum(a[i, k] * b[k, j] for k in range(a.shape[1]))
+        y[i, j] = 0 if i == 3 else total
+        return y
+
+    a, b = np.ones((16, 32)), np.ones((32, 16))
+    a[3] = np.nan
+    graph, arrays = graph_of(unless_third(a, b))
+    seeds = [np.ones((16, 16))]
+    _, d_b = run_graph(gradient_graph(graph, arrays, seeds), [*arrays, *seeds])
+    np.testing.assert_array_equal(d_b, np.full_like(b, 15))
+
+
+def test_the_second_gradient_of_a_product_of_a_tensor_with_itself():
+    @ovl.operator
+    def gram(a):
+        i, j = ovl.position_in([a.shape[0]] * 2)
+        y = ovl.output([a.shape[0]] * 2, a.dtype)
+        y[i, j] = sum(a[i, k] * a[j, k] for k in range(a.shape[1]))
+        return y
+
+    assert_gradient_is_right(gram(doubles(16, 20)), order=2, run=run_graph)
+
+
+def test_an_assert_on_a_part_of_the_sum():
+    @ovl.operator
+    def checked(a, b):
+        i, j = ovl.position_in([a.shape[0], b.shape[2]])
+        y, total = ovl.output([a.shape[0], b.shape[2]], a.dtype), 0
+        for group in range(a.shape[1]):
+            part = sum(a[i, group, k] * b[group, k, j] for k in range(a.shape[2]))
+            assert part < 100, "too large"
+            total += part
+        y[i, j] = total
+        return y
+
+    a, b = np.ones((16, 4, 16)), np.ones((4, 16, 16))
+    np.testing.assert_array_equal(ovl.evaluate(checked(a, b)), np.full((16, 16), 64))
+    with pytest.raises(ValueError, match="too large"):
+        ovl.evaluate(checked(9 * a, b))
+
+
+def test_a_recurrence_that_grows_keeps_its_order():
+    @ovl.operator
+    def horner(t, c):
+        i, row = ovl.position_in(t.shape[0]), ovl.zeros(c.shape[1], c.dtype)
+        y = ovl.output([t.shape[0], c.shape[1]], c.dtype)
+        for j in range(c.shape[0]):
+            for d in range(c.shape[1]):
+                row[d] = row[d] * t[i] + c[j, d]
+        for d in range(c.shape[1]):
+            y[i, d] = row[d]
+        return y
+
+    c = np.zeros((32, 16), np.float32)
+    c[-3:] = 1
+    found = ovl.evaluate(horner(np.full(16, 100, np.float32), c))
+    np.testing.assert_array_equal(found, np.full((16, 16), 10101))
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda k: len(repr(k)), lambda k: 1 + hasattr(k, "dtype"), lambda k: 3 * (k > 0)]
+)
+def test_the_index_of_a_constant_range_is_still_an_int_to_python(factor):
+    @ovl.operator
+    def weighted(a, b):
+        i, j = ovl.position_in([a.shape[0], b.shape[1]])
+        y, total = ovl.output([a.shape[0], b.shape[1]], a.dtype), 0
+        for tap in range(3):
+            for k in range(a.shape[1]):
+                total += a[i, k] * b[k, j] * factor(tap)
+        y[i, j] = total
+        return y
+
+    ones = np.ones((16, 16))
+    expected = 16 * sum(map(factor, range(3))) * ones
+    np.testing.assert_array_equal(ovl.evaluate(weighted(ones, ones)), expected)

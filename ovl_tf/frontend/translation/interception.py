@@ -16,7 +16,7 @@ from ovl_tf.frontend.context import Trace, active, current
 from ovl_tf.frontend.control import sourceless
 from ovl_tf.frontend.control.joins import Maybe, Unset
 from ovl_tf.frontend.control.jumps import Names, cells_of
-from ovl_tf.frontend.frames import has_no_source, is_library_class
+from ovl_tf.frontend.frames import has_no_source, is_library, is_library_class
 from ovl_tf.frontend.python_state import CONTAINERS
 from ovl_tf.frontend.translation import prelude
 from ovl_tf.frontend.translation.adoption import adopt
@@ -108,7 +108,20 @@ def callee(function: Any) -> Any:
         return functools.partial(_construct, trace, function)
     owner = type(function.__self__) if type(function) in _METHODS else function
     module = str(getattr(owner, "__module__", "")).partition(".")[0]
+    if trace.rolls and module != "ovl_tf" and not _is_the_users(function):
+        function = functools.partial(_noting_traced, trace, function)
     return functools.partial(_with_numbers, function) if module in _NEEDING_NUMBERS else function
+
+
+def _is_the_users(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and not is_library(code.co_filename)
+
+
+def _noting_traced(trace: Trace, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """`repr`, `hasattr` and the like answer for a traced value too, but not as for an int."""
+    trace.may_tell_loops_apart |= holds_traced([*arguments, *keywords.values()])
+    return function(*arguments, **keywords)
 
 
 def _with_numbers(function: Any, /, *arguments: Any, **keywords: Any) -> Any:

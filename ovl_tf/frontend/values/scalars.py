@@ -145,7 +145,12 @@ class Arithmetic:
     __lt__, __gt__ = _forward(primitives.LESS), _reflected(primitives.LESS)
     __le__, __ge__ = _forward(primitives.LESS_EQUAL), _reflected(primitives.LESS_EQUAL)
     __neg__, __abs__ = _forward(primitives.NEGATIVE), _forward(primitives.ABSOLUTE)
-    __invert__ = _forward(primitives.INVERT)
+
+    def __invert__(self) -> Any:
+        result = _forward(primitives.INVERT)(self)
+        if (trace := active.get()) and getattr(result, "dtype", None) is bool_:
+            trace.may_tell_loops_apart = True  # `~True` is -2
+        return result
 
     def __eq__(self, other: object) -> Any:
         return self._compare(primitives.EQUAL, other)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ovl_tf.analysis.contractions import Contraction
 from ovl_tf.analysis.reductions import Guard, Listing
 from ovl_tf.ir import primitives as p
-from ovl_tf.ir.nodes import Check, Compute, Const, Load, Operand, Value, operands
+from ovl_tf.ir.nodes import Check, Compute, Const, Load, Operand, Role, Value, operands
 from ovl_tf.ir.types import DType, bool_, float32, float64
 from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.rewriter import KernelRewriter
@@ -69,6 +69,10 @@ class Operands:
         for check in listing.checks:
             if reduction.nest[0] in listing.places[check].loops:
                 self.checks[self.side(check.condition)].append(check)
+                tested = (x for guard in listing.places[check].guards for x in guard.operands)
+                loads = listing.behind([check.condition, *tested])
+                if any(isinstance(s, Load) and s.buffer.role is Role.LOCAL for s in loads):
+                    raise UnfitError
         sizes = [len(self.planes[side]) for side in (Side.LEFT, Side.RIGHT, Side.OWN)]
         is_small = max(sizes) <= _MAX_PLANES and len(step) <= _MAX_STEP_STATEMENTS
         if not (is_small and all(sizes[:2])) or self.checks[Side.STEP]:
@@ -88,11 +92,7 @@ class Operands:
         while primitive is p.ADD and isinstance(s, Compute) and s.primitive is p.NEGATIVE:
             term, is_negated = s.arguments[0], not is_negated
             s = self._listing.definitions[term]
-        if primitive is p.ADD and isinstance(s, Compute) and s.primitive in (p.MULTIPLY, p.SCALE):
-            self.may_add_nans |= s.primitive is p.SCALE
-            value = builder.compute(p.MULTIPLY, *map(self._factor, s.arguments))
-        else:
-            value = self._value(term)
+        value = self._factor(term) if primitive is p.ADD else self._value(term)
         result = builder.compute(p.SUBTRACT if is_negated else primitive, self.before, value)
         for guard in self._guards:
             result = builder.compute(p.WHERE, self._test(guard), result, self.before)
@@ -101,12 +101,28 @@ class Operands:
     def _factor(self, operand: Operand) -> Operand:
         """A factor of zero takes the place of the guards on its side."""
         side = self.side(operand)
+        if side is Side.STEP and (s := self._product(operand)):
+            return self._copy.builder.compute(s.primitive, *map(self._factor, s.arguments))
         if side not in (Side.LEFT, Side.RIGHT) or isinstance(operand, Const):
             return self._value(operand)
         own = tuple(guard for guard in self._guards if self.can_compute(side, guard.operands))
         self._guards = [guard for guard in self._guards if guard not in own]
         self.may_add_nans |= bool(own)
         return self._plane(side, Plane(operand, own))
+
+    def _product(self, operand: Operand) -> Compute | None:
+        """A gradient's product, which is zero if its first factor is, counts as a plain one."""
+        s = self._listing.definitions.get(operand)
+        if not isinstance(s, Compute):
+            return None
+        zero = Const(0, s.result.dtype)
+        if s.primitive is p.WHERE and s.arguments[2] == zero:
+            match tuple(map(self._listing.definitions.get, s.arguments[:2])):
+                case Compute(_, p.NOT_EQUAL, tested), Compute(_, p.MULTIPLY, factors) as product:
+                    if tested == (factors[0], zero):
+                        self.may_add_nans = True
+                        return product
+        return s if s.primitive in (p.MULTIPLY, p.NEGATIVE) else None
 
     def _test(self, guard: Guard) -> Operand:
         builder, side = self._copy.builder, self.side(*guard.operands)

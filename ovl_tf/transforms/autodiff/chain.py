@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ovl_tf.analysis.contractions import contractions_in
 from ovl_tf.ir import dims
@@ -25,7 +24,7 @@ from ovl_tf.transforms.autodiff.derive import derive, derive_by_gathering
 from ovl_tf.transforms.autodiff.regrid import regridded
 from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.fission import as_steps, whole_sum
-from ovl_tf.transforms.signatures import inputs_read
+from ovl_tf.transforms.signatures import as_input, inputs_read
 from ovl_tf.transforms.simplify.canonical import tidied
 
 Flags = tuple[bool, ...]
@@ -71,11 +70,15 @@ def _by_contractions(program: Program, wanted: Flags, given: Flags) -> Graph | N
         return None
     arguments = tuple(map(Argument, range(len(program.inputs))))
     chain = _Chain(Graph((Step(program, arguments, unpaired),), ()), is_serial=False)
-    every = list(map(Argument, range(len(wanted) + len(given))))
+    seeds = map(Argument, range(len(wanted), len(wanted) + len(given)))
+    every = [*arguments, None, *seeds]
     for load in listing.behind([whole[0].term]):
         if isinstance(load, Load) and wanted[number := program.inputs.index(load.buffer)]:
-            terms = replace(tidy, kernels=(regridded(listing, *whole, load),))
-            gradient = derive_by_gathering(terms, [x == number for x in range(len(wanted))], given)
+            needs = list(tidy.requirements)
+            twin, every[len(wanted)] = as_input(load.buffer, len(wanted), needs), Argument(number)
+            kernel = regridded(listing, *whole, load, twin)
+            terms = Program(tidy.name, (*tidy.inputs, twin), tidy.outputs, (kernel,), tuple(needs))
+            gradient = derive_by_gathering(terms, [b is load.buffer for b in terms.inputs], given)
             share = gradient.inline(every, chain.steps)[number]
             chain.shares.setdefault(Argument(number), []).extend(filter(None, [share]))
     return chain.gradients(wanted, gives_zeros=True)

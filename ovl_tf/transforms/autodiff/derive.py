@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ovl_tf.analysis.accesses import accesses_of, touch_each_once
 from ovl_tf.analysis.affine import values_in
-from ovl_tf.analysis.cost import extent, work_per_worker
+from ovl_tf.analysis.cost import work_per_worker
 from ovl_tf.errors import GradientError
 from ovl_tf.ir import dims
 from ovl_tf.ir.dims import Shape
@@ -42,7 +42,6 @@ from ovl_tf.transforms.terms import each_index, emit_form
 
 # A worker that does more than this is not run a second time just to sum a broadcast's gradient.
 _MAX_REPEATED_WORK = 64
-_FEWEST_WORKERS = 4  # for it to pay that each thread adds to a copy of such a gradient
 
 _Axes = tuple[int, ...]
 
@@ -61,12 +60,18 @@ def derive(
 
 def derive_by_gathering(program: Program, wanted: Sequence[bool], given: Sequence[bool]) -> Graph:
     """For workers that each add one term, and so are too many to keep anything for each."""
-    return _Derivation(program, wanted, given).graph(is_serial=False, may_keep_shares=False)
+    return _Derivation(program, wanted, given, are_terms=True).graph(is_serial=False)
 
 
 class _Derivation:
-    def __init__(self, source: Program, wanted: Sequence[bool], given: Sequence[bool]) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: Program,
+        wanted: Sequence[bool],
+        given: Sequence[bool],
+        are_terms: bool = False,
+    ) -> None:
+        self._source, self._are_terms = source, are_terms
         self._program = program = remove_dead_code(
             decide_ranges(replace_with_scalars(simplify(source)))
         )
@@ -83,12 +88,11 @@ class _Derivation:
                 )
                 self._sources[seed] = Argument(len(program.inputs) + number)
 
-    def graph(self, is_serial: bool, may_keep_shares: bool = True) -> Graph:
+    def graph(self, is_serial: bool) -> Graph:
         kernel = self._with_single_stores(pick_extremes(self._program.kernels[0]))
         accesses = accesses_of(kernel)
         work = dims.typical(work_per_worker(kernel.body))
-        is_heavy = may_keep_shares and work > _MAX_REPEATED_WORK
-        has_many_workers = extent(dims.product(kernel.grid)) >= _FEWEST_WORKERS
+        is_heavy = not self._are_terms and work > _MAX_REPEATED_WORK
         gradients = {b: replace(b, name=f"d_{b.name}", role=Role.OUTPUT) for b in self._wanted}
         # An input that is broadcast along some axes gets a kernel that loops over those.
         groups: dict[_Axes, dict[Buffer, Target]] = defaultdict(dict)
@@ -102,7 +106,7 @@ class _Derivation:
                 groups[()][buffer] = Target(gradient, is_read_once=True)
             elif is_serial or not (loads and axes and all(load.is_affine for load in loads)):
                 groups[()][buffer] = Target(gradient)
-            elif is_heavy and has_many_workers and not used <= {*kernel.position}:
+            elif is_heavy and not used <= {*kernel.position}:
                 groups[()][buffer] = Target(gradient)
             elif is_heavy and len({load.index for load in loads}) == 1:
                 shares = Buffer(gradient.name, buffer.dtype.computed, kernel.grid, Role.OUTPUT)
@@ -143,7 +147,9 @@ class _Derivation:
         position = tuple(Value(int64, kernel.position[axis].name) for axis in kept)
         copy.values.update(zip((kernel.position[axis] for axis in kept), position, strict=True))
         sinks = Sinks(kernel, copy, targets)
-        sweep = ReverseSweep(kernel, copy, active_in(kernel.body, targets), seeds, sinks)
+        sweep = ReverseSweep(
+            kernel, copy, active_in(kernel.body, targets), seeds, sinks, self._are_terms
+        )
         with (
             copy.builder.block() as body,
             sinks.scope(None),

@@ -13,9 +13,8 @@ from ovl_tf.analysis.accesses import determined
 from ovl_tf.analysis.affine import Forms, values_in
 from ovl_tf.analysis.reductions import Listing, Reduction
 from ovl_tf.ir import dims
-from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
-from ovl_tf.ir.nodes import Compute, Kernel, Load, Operand, Store, Value
+from ovl_tf.ir.nodes import Buffer, Compute, Kernel, Load, Operand, Store, Value
 from ovl_tf.ir.types import int64
 from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.slices import Slice
@@ -31,8 +30,10 @@ class _Solved(NamedTuple):
     axis: int
 
 
-def regridded(listing: Listing, reduction: Reduction, result: Store, load: Load) -> Kernel:
-    """Only this load is differentiable in it."""
+def regridded(
+    listing: Listing, reduction: Reduction, result: Store, load: Load, twin: Buffer
+) -> Kernel:
+    """Any other load from the same buffer reads `twin`, so as to be left out of the gradient."""
     forms, builder = Forms(listing.kernel.body), Builder()
     counts = {k: listing.counts[k] for k in (*listing.kernel.position, *reduction.summed)}
     index = [forms.of(component) for component in load.index]
@@ -50,7 +51,7 @@ def regridded(listing: Listing, reduction: Reduction, result: Store, load: Load)
     grid |= {k: count for k, count in (counts | others).items() if k not in replaced}
     with builder.block() as body:
         copy = _OneLoad(listing, builder, {k: k for k in grid})
-        copy.own, copy.forms, copy.replaced = load, forms, replaced
+        copy.own, copy.twin, copy.forms, copy.replaced = load, twin, forms, replaced
         copy.values.update({k: emit_form(builder, x, copy.values) for k, x in replaced.items()})
         inside = all_in_range(builder, copy.operands(replaced), (counts[k] for k in replaced))
         with when(builder, inside), copy.under(reduction.guards):
@@ -102,6 +103,7 @@ def _solve(index: list[Dim], axis: int, counts: dict[Value, Dim]) -> _Solved | N
 
 class _OneLoad(Slice):
     own: Load
+    twin: Buffer
     forms: Forms
     replaced: dict[Value, Dim]
 
@@ -112,8 +114,6 @@ class _OneLoad(Slice):
             return super().compute(statement)
         return emit_form(self.builder, dims.substitute(form, self.replaced), self.values)
 
-    def load(self, load: Load) -> Operand:
-        value = super().load(load)
-        if load is self.own or load.buffer is not self.own.buffer:
-            return value
-        return self.builder.compute(p.STOP_GRADIENT, value)
+    def element(self, access: Load | Store) -> tuple[Buffer, tuple[Operand, ...]]:
+        buffer, index = super().element(access)
+        return self.twin if buffer is self.own.buffer and access is not self.own else buffer, index

@@ -51,11 +51,13 @@ class ReverseSweep:
         active: set[object],
         seeds: Mapping[Buffer, Buffer],
         sinks: Sinks,
+        may_be_unused: bool,
     ) -> None:
         self._copy, self._builder = copy, copy.builder
         self._active = active
         self._seeds = seeds  # each output's gradient
         self._sinks = sinks
+        self._may_be_unused = may_be_unused  # the outputs, which then are parts of another kernel
         self._bounds = loop_bounds(kernel, has_succeeded=True)
         self._settled = settled_loads(kernel.body)
         self._shadows: dict[Buffer, Buffer] = {}  # the adjoints of local buffers
@@ -101,7 +103,7 @@ class ReverseSweep:
             case Store(buffer, index, value) if buffer in self._seeds and value in self._active:
                 element = self._copy.operands(index)
                 seed = self._builder.load(self._seeds[buffer], element, statement.location)
-                self._give(value, Adjoint(seed, False))
+                self._give(value, Adjoint(seed, self._may_be_unused))
             case Store(buffer, index, value) if buffer in self._shadows:
                 element = self._copy.operands(index)
                 self._give(value, Adjoint(self._builder.load(self._shadows[buffer], element), True))

@@ -65,10 +65,8 @@ def watching(*tensors):
 
 @pytest.fixture
 def ops_run(monkeypatch):
-    names, call = [], ops.call_program
-    monkeypatch.setattr(
-        ops, "call_program", lambda p, *rest: names.append(p.name) or call(p, *rest)
-    )
+    names, find = [], ops.registered
+    monkeypatch.setattr(ops, "registered", lambda p, *rest: names.append(p.name) or find(p, *rest))
     return names
 
 

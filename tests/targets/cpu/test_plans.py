@@ -28,7 +28,7 @@ def test_lstm_is_vectorised_with_no_checks_and_no_zeroing(wrap):
 def test_what_is_vectorised_across_workers():
     assert plans.cpu_plan(applied(programs.softshrink, floats(9, 99))).workers
     assert plans.cpu_plan(applied(programs.collatz, integers(1, 9, 99))).workers
-    product = plans.cpu_plan(applied(programs.matmul, floats(3, 9), floats(9, 99)))
+    product = plans.cpu_plan(applied(programs.matmul, integers(0, 9, 9, 9), integers(0, 9, 9, 99)))
     assert product.workers.index.name == "j"
 
 

@@ -70,10 +70,11 @@ def test_a_carried_value_has_one_tape_and_a_broadcast_is_reduced():
         (programs.matmul, [doubles(2, 3), doubles(3, 2)], []),
         (programs.softmax, [doubles(2, 3)], []),
         (programs.gather, [doubles(4, 3), integers(0, 4, 5)], ["d_table"]),
-        (segments, [np.int32([0, 2]), doubles(2), doubles(2)], ["d_x"]),
+        # Gathering `weights` would take one thread through every worker's loops again.
+        (segments, [np.int32([0, 2]), doubles(2), doubles(2)], ["d_weights", "d_x"]),
     ],
 )
-def test_only_indices_from_data_scatter(operator, arrays, expected):
+def test_which_gradients_scatter(operator, arrays, expected):
     assert [name for p in gradient_programs(operator, *arrays) for name in scattered(p)] == expected
 
 
@@ -122,3 +123,17 @@ def test_check_gradient_of_a_function_in_float32_and_at_a_kink():
     ovl.check_gradient(lambda x: ovl.stdops.maximum(x, 0) * weights, np.float32([-1, 0, 2]))
     with pytest.raises(ValueError, match="no gradient to check"):
         ovl.check_gradient(ovl.stdops.neg, np.int32([1]))
+
+
+@pytest.mark.parametrize("is_own_row", [True, False])
+def test_a_loop_that_ends_at_a_length_has_a_tape_as_long_as_its_row(is_own_row):
+    @ovl.operator
+    def product(x, lengths):
+        row, total = ovl.position_in(lengths.shape[0]), 1
+        for k in range(lengths[row]):
+            total *= x[row if is_own_row else 0, k]
+        return outputs(row, lengths.shape[0], total)
+
+    inputs = doubles(2, 100), np.int32([3, 7])
+    (program,) = gradient_programs(product, *inputs)
+    assert {tape.shape for tape in tapes(program)} == {(100 if is_own_row else 64,)}
