@@ -91,6 +91,8 @@ def measure(workload: Workload, machine: limits.Machine, seconds: float) -> Mapp
     print(f"  {workload.title}{', with its gradient' if workload.has_gradient else ''}")
     for name in runs:
         print(f"    {name:<12}{times[name] * 1e3:>9.2f} ms{times[name] / ours:>8.2f}x", flush=True)
+    if workload.has_gradient:
+        print(f"    the gradient takes {ours / times['our forward'] - 1:.1f}x the forward pass")
     if workload.cost:
         least, limit = workload.cost.least_seconds(machine.rates(times))
         print(f"    {'limit':<12}{least * 1e3:>9.2f} ms{least / ours:>8.2f}x  {limit}")
@@ -104,6 +106,7 @@ def main(arguments: Sequence[str] = ()) -> None:
     if options.chart:
         from benchmarks import chart  # before the wait, in case matplotlib is missing
 
+    tf.get_logger().setLevel("ERROR")  # it takes the rows for one function that keeps retracing
     shrink, seconds, megabytes = (100, 0, 4) if options.small else (1, SECONDS, 128)
     machine, names = limits.Machine(megabytes), options.rows or WORKLOADS
     print("  A ratio is that time over ours.")

@@ -55,7 +55,6 @@ SWITCHES = {
     "packing": mock.patch.object(plan, "pack_rows", first),
     "prefetch": mock.patch.object(plan, "fetching_next_rows", lambda _, regions: regions),
     "tiling": mock.patch.object(plan, "tile", lambda _: None),
-    "unroll_and_jam": mock.patch.object(plan, "unroll_and_jam", first),
 }
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 Run = Callable[[], Any]
 
-_SHORT_TURN, _SHORT_PAUSE = 0.02, 0.005
+_SHORT_TURN, _SHORT_PAUSE = 0.05, 0.02  # OpenMP's idle threads spin for several milliseconds
 
 
 def in_turns(

@@ -12,7 +12,7 @@ from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
 from ovl_tf.ir.nodes import FALSE, TRUE, Compute, Const, Operand, dim_operand, operand_dim
 from ovl_tf.ir.primitives import Primitive
-from ovl_tf.ir.types import DType, bool_, int64, integer_range
+from ovl_tf.ir.types import DType, bool_, float32, float64, int64, integer_range
 
 
 class Context(Protocol):
@@ -92,11 +92,30 @@ def _fold_cast(context: Context, operand: Operand, dtype: DType) -> Operand | No
     was_wider = dtype.is_integer and operand.dtype.is_integer and operand.dtype.size > dtype.size
     if was_wider and inner.primitive is p.CAST and inner.arguments[0].dtype is dtype:
         return inner.arguments[0]
+    if (dtype, operand.dtype) == (float32, float64) and inner.primitive in _ROUNDED_ONCE:
+        sources = [_exact_in_float32(context, argument) for argument in inner.arguments]
+        if None not in sources:
+            narrow = (context.compute(p.CAST, x, dtype=float32) for x in sources if x is not None)
+            return context.compute(inner.primitive, *narrow)
     # Choices between Python numbers are traced in 64 bits; choosing after the cast is cheaper.
     if inner.primitive is p.WHERE and all(isinstance(a, Const) for a in inner.arguments[1:]):
         arms = [context.compute(p.CAST, arm, dtype=dtype) for arm in inner.arguments[1:]]
         return context.compute(p.WHERE, inner.arguments[0], *arms)
     return None
+
+
+# On float32 operands, these give the same bits by way of float64, as `pixel / 255` is traced.
+_ROUNDED_ONCE = p.ADD, p.SUBTRACT, p.MULTIPLY, p.DIVIDE
+
+
+def _exact_in_float32(context: Context, operand: Operand) -> Operand | None:
+    """A constant that float32 holds, or the small integer that the operand was made from."""
+    if isinstance(operand, Const):
+        is_normal = operand.value == 0 or 2.0**-64 < abs(operand.value) < 2.0**64
+        return operand if is_normal and float(np.float32(operand.value)) == operand.value else None
+    made = context.definition(operand)
+    source = made.arguments[0] if made and made.primitive is p.CAST else None
+    return source if source and source.dtype.is_integer and source.dtype.size <= 2 else None
 
 
 def _fold_where(context: Context, condition: Operand, a: Operand, b: Operand) -> Operand | None:

@@ -23,7 +23,6 @@ from ovl_tf.targets.cpu.loop_partitioning import Interior, interior_of
 from ovl_tf.targets.cpu.packing import pack_rows
 from ovl_tf.targets.cpu.prefetch import fetching_next_rows
 from ovl_tf.targets.cpu.tiling import tile, with_stores_along_last_axis
-from ovl_tf.targets.cpu.unroll_and_jam import ROWS, unroll_and_jam
 from ovl_tf.targets.cpu.vectorize import LoopPlanner, Region, obstacle_in, region_of
 
 _MAX_SUNK_WORKERS = 64
@@ -42,7 +41,6 @@ class Plan:
     products: dict[Loop, Product] = field(default_factory=dict)
     order: Order | None = None  # if workers may store to the same element
     is_tiled: bool = False  # each worker of `kernel` runs a tile of the original ones
-    is_jammed: bool = False  # each worker of `kernel` runs several rows, which share their loads
 
 
 def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> Plan:
@@ -63,11 +61,7 @@ def plan_kernel(kernel: Kernel, opt_level: int, order: Order | None = None) -> P
         loops = {s: region_of(s.body, s.index, trip_count(s), {})[0] for s in tiled.loops}
         notes = ["vectorised across workers, in tiles"]
         return Plan(tiled.kernel, None, loops, notes, unfilled=tiled.copies, is_tiled=True)
-    jammed = unroll_and_jam(kernel)
-    plan = _cheapest(jammed, obstacle, opt_level)
-    if jammed is not kernel:
-        plan.notes.append(f"{ROWS} rows of workers share their loads")
-    return replace(plan, is_jammed=jammed is not kernel)
+    return _cheapest(kernel, obstacle, opt_level)
 
 
 def _in_blocks_and_tiles(blocked: Blocked) -> Plan:
@@ -88,7 +82,7 @@ def _in_blocks_and_tiles(blocked: Blocked) -> Plan:
 
 
 def _in_order(kernel: Kernel, opt_level: int, order: Order) -> Plan:
-    """With no tiles, jammed rows or moved axes, since each of those reorders the workers."""
+    """With no tiles, blocks or moved axes, since each of those reorders the workers."""
     obstacle = obstacle_in(kernel.body) if order.allows_lanes else "their stores must keep order"
     if opt_level < 1:
         plan = plan_kernel(kernel, opt_level)

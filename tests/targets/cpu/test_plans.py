@@ -21,7 +21,7 @@ def test_lstm_is_vectorised_with_no_checks_and_no_zeroing(wrap):
         handle = operator(*map(wrap, (concat, c, *more)), forget_bias=1.0)
         plan, lowered = plans.cpu_plan(handle), plans.lowered(handle)
         assert plan.workers.index.name == "unit"
-        assert not (plan.interior or plan.order or plan.is_jammed)
+        assert not (plan.interior or plan.order or plan.products)
         assert not (plans.index_checks(handle) or lowered.zeroed or lowered.margins)
 
 

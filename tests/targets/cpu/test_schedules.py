@@ -226,13 +226,17 @@ def test_outputs_written_in_parts_are_not_zeroed(wrap):
     assert not plans.zeroed(stdops.concat(wrap(x), wrap(x[:, :3]), concat_dim=1))
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("rows", [1, 4, 11])
-def test_rows_of_a_product_share_their_loads(rows, transposed):
-    a, b = integers(-9, 9, rows, 45), integers(-9, 9, 45, 37)
-    handle = stdops.dot(unknown(a), unknown(b.T if transposed else b), transpose_b=transposed)
-    assert plans.cpu_plan(handle).is_jammed
-    np.testing.assert_array_equal(ovl.evaluate(handle), a @ b)
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+def test_small_integers_are_scaled_in_float32_with_the_bits_of_float64(dtype):
+    @ovl.operator
+    def scaled(x):
+        pos, y = ovl.position_in(x.shape), ovl.output(x.shape, ovl.float32)
+        y[pos] = x[pos] / 255.0
+        return y
+
+    x = np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
+    assert ovl.float64 not in plans.dtypes(plans.lowered(scaled(x)))
+    np.testing.assert_array_equal(ovl.evaluate(scaled(x)), (x / 255.0).astype(np.float32))
 
 
 @known_and_unknown

@@ -136,4 +136,5 @@ def test_a_loop_that_ends_at_a_length_has_a_tape_as_long_as_its_row(is_own_row):
 
     inputs = doubles(2, 100), np.int32([3, 7])
     (program,) = gradient_programs(product, *inputs)
-    assert {tape.shape for tape in tapes(program)} == {(100 if is_own_row else 64,)}
+    length = program.inputs[0].shape[1] if is_own_row else 64  # which are checkpoints
+    assert {tape.shape for tape in tapes(program)} == {(length,)}
