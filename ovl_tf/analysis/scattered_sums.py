@@ -42,7 +42,7 @@ def scattered_sums(program: Program) -> dict[int, Scattered]:
         for access in (access for buffer in summed for access in accesses[buffer]):
             buffer = access.statement.buffer
             lengths[buffer].append(_repeats(access, (), most))
-            keyed[buffer].append(next(_keys_of(access, loads, most), (None, None)))
+            keyed[buffer].append(next(_keys_of(kernel, access, loads, most), (None, None)))
     found = {}
     for place, buffer in enumerate(program.buffers):
         if not is_short(length := total(lengths[buffer])):
@@ -73,14 +73,18 @@ def _integer_loads(
 
 
 def _keys_of(
-    access: Access, loads: Mapping[Operand, Access], most: Mapping[Value, Length]
+    kernel: Kernel, access: Access, loads: Mapping[Operand, Access], most: Mapping[Value, Length]
 ) -> Iterator[tuple[Buffer, Length]]:
     """Each input that gives a component of the index, with an element's terms for one entry."""
-    for component in access.statement.index:
-        load = loads.get(component)
-        # With less than a row for each entry, counting the entries would cost as much as it saves.
-        if load and load.values < access.counters.keys():
-            yield load.statement.buffer, _repeats(access, load.index, most)
+    # If one worker has all of an element's terms, what it works out before its loops is fixed.
+    is_own = determined((*access.index, *access.zeros), access.counters) >= {*kernel.position}
+    fixed = {s.result: 0 for s in kernel.body if isinstance(s, (Compute, Load)) and is_own}
+    for load in filter(None, map(loads.get, access.statement.index)):
+        source, target = load.statement.buffer, access.statement.buffer
+        entries, elements = (dims.typical(dims.product(b.shape)) for b in (source, target))
+        # Otherwise counting the entries would cost as much as it saves.
+        if load.values < access.counters.keys() or (is_own and 4 * entries < elements):
+            yield source, _repeats(access, [dims.substitute(x, fixed) for x in load.index], most)
 
 
 def _common_keys(program: Program, keyed: Sequence[tuple[Buffer | None, Length]]) -> Keys | None:

@@ -192,3 +192,11 @@ def test_a_long_sum_still_reports_a_bad_index(way):
     graph, _ = graph_of(summed(way, 100, 1, unknown)[0])
     with pytest.raises(IndexError, match="index 5000 is out of range for axis 0 of tensor 'x'"):
         run_graph(graph, [np.ones((5000, 1), np.float32), np.int64([5003])])
+
+
+@pytest.mark.parametrize("entries", [100, 50_000])
+def test_a_sparse_row_that_repeats_one_column(entries):
+    values, columns = np.full(entries, 0.1, np.float32), np.zeros(entries, np.int32)
+    to_dense = ovl.operator(name=f"to_dense{entries}")(ovl.stdops.csr_to_dense.function)
+    found = ovl.evaluate(to_dense(np.int32([0, entries]), columns, values, columns=300_000))
+    np.testing.assert_allclose(found[0, :2], [entries * float(values[0]), 0], 1e-5)
