@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import tensorflow as tf
+
 from benchmarks.kernels import PEERS, checked_runs
 from benchmarks.rows import row_parser
 from benchmarks.timing import Run
@@ -36,6 +38,7 @@ def main(arguments: Sequence[str] = ()) -> None:
         command = [sys.executable, "-m", "benchmarks", "memory", *arguments]
         subprocess.run(command, env={**os.environ, **_NO_REUSE}, check=True)
         return
+    tf.get_logger().setLevel("ERROR")  # it takes the rows for one function that keeps retracing
     for name in options.rows or WORKLOADS:
         runs = checked_runs(WORKLOADS[name](100 if options.small else 1))
         peaks = (f"{who} {peak_of(runs[who]):.1f}" for who in ("ovl_tf", *PEERS) if who in runs)

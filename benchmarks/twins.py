@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import ovl_tf as ovl
 from benchmarks.timing import compare
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import classic
 from benchmarks.workloads.classic import BINS, RATE
 
 
@@ -109,7 +109,7 @@ def collatz_steps(starts):
 
 
 def main() -> None:
-    for make in WORKLOADS.values():
+    for make in classic.ALL:
         workload = make(1)
         tensors = [tf.constant(array) for array in workload.inputs]
         forms = {
