@@ -66,7 +66,7 @@ def split_contractions(program: Program, is_final: bool = True) -> Program:
     If it is, a contraction that a target can block where it stands keeps the work after it, and one
     with few results and many terms is summed in parts.
     """
-    if len(program.kernels) != 1:
+    if len(program.kernels) != 1 or _has_unused_loads(program.kernels[0]):
         return program
     (kernel,), kernels, scratch = program.kernels, list[Kernel](), list(program.scratch)
     is_changed = False
@@ -115,6 +115,14 @@ def as_steps(source: Program) -> Graph | None:
         steps.append(Step(verify(step), tuple(sources[b] for b in read), unpaired))
         sources.update((b, Result(len(steps) - 1, k)) for k, b in enumerate(outputs))
     return Graph(tuple(steps), tuple(sources[b] for b in program.outputs))
+
+
+def _has_unused_loads(kernel: Kernel) -> bool:
+    """They must fail if they are out of range, but splitting keeps only what is used."""
+    if not any(isinstance(s, Loop) for s in walk(kernel.body)):
+        return False
+    used = set(walk(prune(kernel).body))
+    return any(isinstance(s, Load) and s.index and s not in used for s in walk(kernel.body))
 
 
 def stands_alone(listing: Listing, reduction: Reduction) -> bool:

@@ -180,7 +180,9 @@ def small_array(seed):
     lines += ["for k in range(n):", " w[k] = x[i, k]"]
     lines += "\n".join(draw.sample(_STEPS, draw.randint(1, 2))).splitlines()
     lines += ["for k in range(n):", " y[i, k] = w[k]"]
-    inputs = [rng.normal(size=(rows, n)), rng.integers(0, n, rows)]
+    # Far enough apart for a finite difference not to change their order.
+    x = rng.permutation(np.linspace(-2, 2, rows * n)) + rng.normal(size=rows * n) / 1e4
+    inputs = [x.reshape(rows, n), rng.integers(0, n, rows)]
     return Nest(_function(["x", "ids", "i"], lines), (rows,), (rows, n), inputs)
 
 

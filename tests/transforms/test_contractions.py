@@ -292,3 +292,15 @@ def test_the_index_of_a_constant_range_is_still_an_int_to_python(factor):
     ones = np.ones((16, 16))
     expected = 16 * sum(map(factor, range(3))) * ones
     np.testing.assert_array_equal(ovl.evaluate(weighted(ones, ones)), expected)
+
+
+def test_an_unused_load_that_is_out_of_range_is_reported():
+    @ovl.operator
+    def sums(x):
+        (i, j), y = ovl.position_in(x.shape), ovl.output_like(x)
+        _ = x[i, j + 1]
+        y[i, j] = sum(x[i, k] for k in range(x.shape[1]))
+        return y
+
+    with pytest.raises(IndexError, match="index 20"):
+        ovl.evaluate(sums(doubles(3, 20)))
