@@ -706,3 +706,16 @@ def test_threads_trace_a_helper_while_others_call_it():
     expected = work(1)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(40))) == [expected] * 40
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda k: len(repr(k)), lambda k: hasattr(k, "dtype"), lambda k: np.isscalar(k)]
+)
+def test_the_index_of_a_loop_over_a_size_looks_like_an_int(ask):
+    @ovl.operator
+    def count(x):
+        y = ovl.output(1, x.dtype)
+        y[ovl.position_in(1)] = sum(x[k] * (1 + ask(k)) for k in range(x.shape[0]))
+        return y
+
+    assert ovl.evaluate(count(np.ones(12)), "python") == sum(1 + ask(k) for k in range(12))

@@ -126,6 +126,14 @@ def _is_instance(value: Any, kinds: Any) -> bool:
     return isinstance(value, kinds) or isinstance(_stand_in(value), kinds)
 
 
+def _inspect(function: Callable[..., Any], value: Any, *others: Any) -> Any:
+    """If a loop's index gets another answer than an int would, Python has to run that loop."""
+    answer = function(value, *others)
+    if answer != function(_stand_in(value), *others) and not current().is_wording_message:
+        current().blame([value._traced.operand])
+    return answer
+
+
 def _locals() -> dict[str, Any]:
     return {name: item for name, item in sys._getframe(1).f_locals.items() if name.isidentifier()}
 
@@ -187,6 +195,8 @@ def _define_overrides() -> None:
     _override(len, lambda x: x.shape[0] if isinstance(x, Tensor) and x.rank else len(x), _is_ours)
     _override(isinstance, _is_instance, _is_ours)
     _override(type, lambda x: type(_stand_in(x)), _is_ours)
+    for asking in (ascii, hasattr, repr, np.isscalar):
+        _override(asking, functools.partial(_inspect, asking), lambda x: type(x) is Scalar)
     OVERRIDES[id(locals)] = _locals
 
 
