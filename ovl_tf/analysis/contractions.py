@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from ovl_tf.analysis.affine import Forms, values_in
-from ovl_tf.analysis.cost import extent
 from ovl_tf.analysis.reductions import Listing, Reduction
-from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
-from ovl_tf.ir.nodes import Kernel, Load, Loop, Value, walk
+from ovl_tf.ir.nodes import Kernel, Load, Value, has_loop
 
 # With fewer rows, columns or terms than this, copying the operands costs more than it saves.
 _FEWEST = 8
@@ -35,7 +31,7 @@ def contractions_in(
     A sum over a sliding window may have no rows or columns. It cannot be blocked, but its gradient
     is best derived as a contraction's is.
     """
-    if not any(isinstance(s, Loop) for s in walk(kernel.body)):
+    if not has_loop(kernel.body):
         return None, []
     listing, found = Listing(kernel), []
     for reduction in listing.reductions():
@@ -50,18 +46,14 @@ def repeated_along(listing: Listing, reduction: Reduction) -> list[Value]:
     """The axes along which its result does not change, if it pays to compute that just once."""
     used = listing.counters(*reduction.operands)
     ignored = [k for k in (*listing.kernel.position, *reduction.kept) if k not in used]
-    copies, terms = _size(listing, ignored), _size(listing, reduction.summed)
+    copies, terms = listing.size(ignored), listing.size(reduction.summed)
     return ignored if min(copies, terms) >= _FEWEST else []
-
-
-def _size(listing: Listing, axes: Iterable[Value]) -> int:
-    return extent(dims.product(listing.counts[axis] for axis in axes))
 
 
 def _slides(listing: Listing, reduction: Reduction) -> bool:
     """Whether it is a sum that reads `x[i + k]` or the like, for a worker `i` and a term `k`."""
     loads = [s for s in listing.behind([reduction.term]) if isinstance(s, Load)]
-    if reduction.primitive is not p.ADD or _size(listing, reduction.summed) < _FEWEST:
+    if reduction.primitive is not p.ADD or listing.size(reduction.summed) < _FEWEST:
         return False
     forms, position = Forms(listing.kernel.body), listing.kernel.position
     used = [set(values_in(forms.of(component))) for load in loads for component in load.index]
@@ -71,7 +63,7 @@ def _slides(listing: Listing, reduction: Reduction) -> bool:
 
 
 def _contraction(listing: Listing, reduction: Reduction) -> Contraction | None:
-    size = functools.partial(_size, listing)
+    size = listing.size
     summed = set(reduction.summed)
     loads = (s for s in listing.behind(reduction.operands) if isinstance(s, Load))
     reads = [used for load in loads if (used := listing.counters(load.result)) & summed]

@@ -21,6 +21,7 @@ from ovl_tf.ir.nodes import (
     Statement,
     Store,
     Value,
+    has_loop,
     operands,
     walk,
 )
@@ -156,7 +157,7 @@ def _keeps_order(group: list[Load | Store], loop: Loop, forms: Forms, inner: set
     if group[0].buffer.role is not Role.LOCAL:
         if all(isinstance(access, Store) and access.accumulate for access in group):
             return True
-        if len(group) == 1 and not any(isinstance(s, Loop) for s in walk(loop.body)):
+        if len(group) == 1 and not has_loop(loop.body):
             return True  # the lanes of one store land in order
     offsets = {forms.of(access.index[0]) for access in group}
     parts = [dims.split(offset, loop.index) or (0, 0) for offset in offsets]

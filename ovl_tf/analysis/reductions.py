@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ovl_tf.analysis.cost import extent
 from ovl_tf.analysis.dependence import Accumulator
 from ovl_tf.analysis.loop_bounds import loop_bounds, settled_loads
+from ovl_tf.ir import dims
 from ovl_tf.ir import primitives as p
 from ovl_tf.ir.dims import Dim
 from ovl_tf.ir.nodes import (
@@ -100,7 +102,7 @@ class Listing:
         self.uses: dict[Buffer, list[Allocate | Load | Store]] = defaultdict(list)
         self._users: dict[Operand, set[Statement]] = defaultdict(set)
         self._counters: dict[Operand, frozenset[Value]] = {}
-        self._bounds, self._settled = loop_bounds(kernel), settled_loads(kernel.body)
+        self._bounds, self.settled = loop_bounds(kernel), settled_loads(kernel.body)
         self._visit(kernel.body, (), ())
 
     def _visit(self, block: Block, loops: tuple[Loop, ...], guards: tuple[Guard, ...]) -> None:
@@ -159,6 +161,10 @@ class Listing:
         values = (item for item in items if isinstance(item, Value))
         return frozenset().union(*(self._counters.get(value, (value,)) for value in values))
 
+    def size(self, axes: Iterable[Value]) -> int:
+        """Roughly how many values these counters take together."""
+        return extent(dims.product(self.counts[axis] for axis in axes))
+
     def behind(self, items: Iterable[Operand]) -> list[Compute | Load]:
         """The statements that these are computed by, in order."""
         found, pending = set[Compute | Load](), list(items)
@@ -181,7 +187,7 @@ class Listing:
             found = None if store.buffer in parts else self._reduction(store, parts)
             if found is not None and len(self.behind(found.operands)) <= _MAX_STATEMENTS:
                 is_counted = all(index in self.counts for index in found.kept)
-                if is_counted and self._settled.issuperset(self.local_loads(found)):
+                if is_counted and self.settled.issuperset(self.local_loads(found)):
                     yield found
 
     def _reduction(self, store: Store, parts: set[Buffer]) -> Reduction | None:

@@ -232,6 +232,10 @@ def _divide_terms(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     return from_terms(whole), from_terms(rest)
 
 
+def divide_up(dividend: Dim, divisor: Dim) -> Dim:
+    return floor_divide(dividend + divisor - 1, divisor)
+
+
 def mod(dividend: Dim, divisor: Dim) -> Dim:
     return dividend - divisor * floor_divide(dividend, divisor)
 

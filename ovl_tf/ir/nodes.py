@@ -251,6 +251,10 @@ def walk(block: Block) -> Iterator[Statement]:
             pending.extend(reversed(inner))
 
 
+def has_loop(block: Block) -> bool:
+    return any(isinstance(s, Loop) for s in walk(block))
+
+
 def nesting_depth(block: Block) -> int:
     level, depth = [block], -1
     while level:

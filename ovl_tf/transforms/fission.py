@@ -7,12 +7,11 @@ reduction that many workers would repeat, such as a row's mean, gets one with fe
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from ovl_tf.analysis.contractions import Contraction, contractions_in, repeated_along
-from ovl_tf.analysis.cost import extent
 from ovl_tf.analysis.dependence import reduction_of
 from ovl_tf.analysis.loop_bounds import settled_loads
 from ovl_tf.analysis.reductions import Listing, Reduction
@@ -36,6 +35,7 @@ from ovl_tf.ir.nodes import (
     Store,
     Value,
     dim_operand,
+    has_loop,
     operands,
     stored_buffers,
     walk,
@@ -66,18 +66,20 @@ def split_contractions(program: Program, is_final: bool = True) -> Program:
     If it is, a contraction that a target can block where it stands keeps the work after it, and one
     with few results and many terms is summed in parts.
     """
-    if len(program.kernels) != 1 or _has_unused_loads(program.kernels[0]):
+    if len(program.kernels) != 1:
         return program
     (kernel,), kernels, scratch = program.kernels, list[Kernel](), list(program.scratch)
+    if not has_loop(kernel.body) or _has_unused_loads(kernel):
+        return program
     is_changed = False
     while len(kernels) < _MAX_KERNELS:
         kernel = prune(kernel, keep_accesses=True)
         listing, found = contractions_in(kernel, with_windows=not is_final)
-        if listing and (unfolded := unfold_linear_recurrences(listing)) is not kernel:
-            kernel, is_changed = unfolded, True
-            continue
         if listing is None:
             break
+        if (unfolded := unfold_linear_recurrences(listing)) is not kernel:
+            kernel, is_changed = unfolded, True
+            continue
         repeated = [r for r in listing.reductions() if repeated_along(listing, r)][::-1]
         candidates = (*(Contraction(r, [], []) for r in repeated), *found)
         movable = next((c for c in candidates if _can_move(program, listing, c.reduction)), None)
@@ -101,7 +103,7 @@ def split_contractions(program: Program, is_final: bool = True) -> Program:
 @functools.lru_cache(maxsize=256)
 def as_steps(source: Program) -> Graph | None:
     """The program as a graph with each contraction in a step of its own, if that changes it."""
-    if not any(isinstance(s, Loop) for kernel in source.kernels for s in walk(kernel.body)):
+    if not any(has_loop(kernel.body) for kernel in source.kernels):
         return None
     program = split_contractions(tidy := tidied(source), is_final=False)
     if program is tidy:
@@ -119,8 +121,6 @@ def as_steps(source: Program) -> Graph | None:
 
 def _has_unused_loads(kernel: Kernel) -> bool:
     """They must fail if they are out of range, but splitting keeps only what is used."""
-    if not any(isinstance(s, Loop) for s in walk(kernel.body)):
-        return False
     used = set(walk(prune(kernel).body))
     return any(isinstance(s, Load) and s.index and s not in used for s in walk(kernel.body))
 
@@ -176,10 +176,7 @@ def _can_move(program: Program, listing: Listing, reduction: Reduction) -> bool:
 def _parts(listing: Listing, contraction: Contraction) -> int:
     """How many runs to cut the outermost loop into, so that there is work for several threads."""
     reduction, rows, columns = contraction
-
-    def size(axes: Iterable[Value]) -> int:
-        return extent(dims.product(listing.counts[axis] for axis in axes))
-
+    size = listing.size
     batch = size(k for k in _axes_of(listing, reduction) if k not in rows + columns)
     blocks = batch * -(-size(rows) // _BLOCK) * -(-size(columns) // _BLOCK)
     most = min(_MAX_PARTS, size(reduction.summed[:1]), size(reduction.summed) // _FEWEST_TERMS)
@@ -191,10 +188,9 @@ def _locals_needed(listing: Listing, reduction: Reduction) -> list[Buffer]:
     if not listing.local_loads(reduction):
         return []
     start = listing.places[(*reduction.around, *reduction.nest)[0]].order
-    settled = settled_loads(listing.kernel.body)
     rest = [s for s, place in listing.places.items() if place.order > start]
     used = listing.behind(operand for s in rest for operand in operands(s))
-    later = [s for s in (*rest, *used) if s in settled]
+    later = [s for s in (*rest, *used) if s in listing.settled]
     needed = {load.buffer for load in listing.local_loads(reduction)}
 
     def is_complete(buffer: Buffer) -> bool:
@@ -235,7 +231,7 @@ def _lift(listing: Listing, reduction: Reduction, parts: int) -> tuple[Kernel, K
     part, own = Value(int64, "part"), tuple(Value(int64, axis.name) for axis in axes)
     position = (part, *own)[parts == 1 :]
     whole, *others = (listing.counts[k] for k in reduction.summed)
-    run = dims.floor_divide(whole + parts - 1, parts)
+    run = dims.divide_up(whole, parts)
     with builder.block() as body:
         total = builder.variable(reduction.identity(), target.name)
         with each_index(builder, [run, *others]) as (first, *indices):

@@ -73,7 +73,7 @@ def _fold_dims(primitive: Primitive, sizes: Sequence[Dim]) -> Operand | None:
     elif primitive is p.RANGE_LENGTH and isinstance(last, int) and last:
         # A negative count runs no iteration either, and is easier to reason about than a maximum.
         span = (sizes[1] - sizes[0]) * (1 if last > 0 else -1)
-        result = dims.floor_divide(span + abs(last) - 1, abs(last))
+        result = dims.divide_up(span, abs(last))
     elif primitive in (p.EQUAL, p.NOT_EQUAL) and isinstance(sizes[0] - last, int):
         return Const((sizes[0] == last) == (primitive is p.EQUAL), bool_)
     else:

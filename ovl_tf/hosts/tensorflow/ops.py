@@ -40,7 +40,7 @@ def call_step(step: Step, inputs: Sequence[Any], opt_level: int) -> list[Any]:
 def call_program(
     program: Program, rule: Rule | None, inputs: Sequence[Any], opt_level: int
 ) -> list[Any]:
-    if not private.has_no_tapes() and rule is None and opt_level >= 2:
+    if rule is None and opt_level >= 2 and private.is_recording():
         steps = as_steps(program)
         if steps is not None:
             return _run_for_tapes(steps, inputs, opt_level)

@@ -132,5 +132,5 @@ class _Blocker:
             narrow, wide, old, new = Value(float32), Value(float64), Value(float64), Value(float64)
             block += Load(narrow, part, ()), Compute(wide, p.CAST, (narrow,)), Load(old, total, ())
             block += Compute(new, p.ADD, (old, wide)), Store(total, (), new)
-        blocks = dims.floor_divide(count + self._iterations - 1, self._iterations)
+        blocks = dims.divide_up(count, self._iterations)
         return Loop(number, dim_operand(blocks), tuple(block))

@@ -14,10 +14,6 @@ from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.terms import Term, repeat
 
 
-def divide_up(dividend: Dim, divisor: Dim) -> Dim:
-    return dims.floor_divide(dividend + divisor - 1, divisor)
-
-
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
@@ -38,8 +34,8 @@ class Blocking:
             self.runs_each = _even_share(max(self.runs, 1), self.runs_each, 1)
         held = self.stretch * self.runs_each
         self.capacity = round_up(held, multiple) if isinstance(held, int) else most
-        self.stretches = divide_up(self.length, self.stretch)
-        self.blocks = divide_up(self.runs, self.runs_each) * self.stretches
+        self.stretches = dims.divide_up(self.length, self.stretch)
+        self.blocks = dims.divide_up(self.runs, self.runs_each) * self.stretches
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:

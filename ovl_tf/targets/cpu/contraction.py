@@ -34,7 +34,7 @@ from ovl_tf.ir.nodes import (
 )
 from ovl_tf.ir.primitives import Primitive
 from ovl_tf.ir.types import int64
-from ovl_tf.targets.cpu.blocking import Block, Blocking, divide_up
+from ovl_tf.targets.cpu.blocking import Block, Blocking
 from ovl_tf.targets.cpu.operands import Operands, Side, UnfitError
 from ovl_tf.transforms.builder import Builder
 from ovl_tf.transforms.fission import stands_alone
@@ -131,7 +131,7 @@ class _Blocker:
         return {k: counts[k] for k in (*(k for k in axes if k is not last), last)}
 
     def _worker_shape(self) -> tuple[Blocking, int]:
-        batch = extent(dims.product(self._listing.counts[k] for k in self._batch))
+        batch = self._listing.size(self._batch)
         for rows, most in _WORKER_SHAPES:
             band, blocks = Blocking(self._rows, rows, _TILE_ROWS), extent(self._panel.blocks)
             panels = -(-blocks // -(-blocks // most))
@@ -165,7 +165,7 @@ class _Blocker:
             self._worker(Block(builder, self._band, band), Term(builder, group) * self._panels)
         position = *self._batch, band, group
         batch = (self._listing.counts[k] for k in self._batch)
-        grid = *batch, self._band.blocks, divide_up(self._panel.blocks, self._panels)
+        grid = *batch, self._band.blocks, dims.divide_up(self._panel.blocks, self._panels)
         unfilled = {buffer for side, buffer in self._buffers.items() if side is not Side.OWN}
         blocked = Kernel(kernel.name, grid, position, tuple(body))
         return Blocked(

@@ -28,6 +28,7 @@ from ovl_tf.ir.nodes import (
     Store,
     Value,
     dim_operand,
+    has_loop,
     walk,
 )
 from ovl_tf.ir.types import int64
@@ -82,7 +83,7 @@ def tile(kernel: Kernel) -> Tiled | None:
 
 
 def _is_plain(kernel: Kernel) -> bool:
-    return len(kernel.grid) > 1 and not any(isinstance(s, Loop) for s in walk(kernel.body))
+    return len(kernel.grid) > 1 and not has_loop(kernel.body)
 
 
 def _dense_axis(access: Load | Store, kernel: Kernel, forms: Forms) -> int | None:
@@ -101,7 +102,7 @@ class _Span:
 
     def __init__(self, index: Value, extent: Dim, side: int) -> None:
         self.index, self.side = index, min(side, extent) if isinstance(extent, int) else side
-        self.tile, self.tiles = Value(int64, "tile"), dims.floor_divide(extent + side - 1, side)
+        self.tile, self.tiles = Value(int64, "tile"), dims.divide_up(extent, side)
         self._extent = extent
 
     def measure(self, builder: Builder) -> None:

@@ -21,6 +21,7 @@ from ovl_tf.ir.nodes import (
     Operand,
     Role,
     Statement,
+    has_loop,
     walk,
 )
 from ovl_tf.transforms.rewriter import KernelRewriter
@@ -30,7 +31,7 @@ _FEWEST_TERMS = 16
 
 
 def pick_extremes(kernel: Kernel) -> Kernel:
-    if not any(map(_is_extreme, walk(kernel.body))):
+    if not has_loop(kernel.body) or not any(map(_is_extreme, walk(kernel.body))):
         return kernel
     listing = Listing(kernel)
     found = {

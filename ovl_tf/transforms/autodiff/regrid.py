@@ -77,7 +77,7 @@ def _change_counters(
         return {counter: (dims.of(element) - rest) * factor}
     # In `stride * i + k`, only every stride-th `k` reaches a given element.
     (offset,), phase, step, quotient = values_in(rest), Value(int64), Value(int64), Value(int64)
-    others[step] = steps = dims.floor_divide(counts[offset] + factor - 1, factor)
+    others[step] = steps = dims.divide_up(counts[offset], factor)
     grid[phase], grid[quotient] = factor, counts[counter] + steps - 1
     return {
         counter: dims.of(quotient) - dims.of(step),
