@@ -183,3 +183,19 @@ def test_a_contraction_under_tapes_to_second_order(in_function):
     expected = both_orders(lambda x, w, bias, _: tf.tanh(bias + x @ w / 9))
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, other, 1e-10, 1e-12)
+
+
+def test_a_tape_keeps_a_contraction_that_inference_fuses_with_what_follows():
+    inputs = [tf.constant(doubles(*shape)) for shape in [(20, 16), (16, 18), (18,), (2,)]]
+
+    def forward():
+        return ovl.as_tensorflow(dense(*inputs))
+
+    def under_a_tape():
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            return forward()
+
+    graphs = (tf.function(f).get_concrete_function().graph for f in (forward, under_a_tape))
+    counts = [sum(op.type.startswith("Ovl") for op in g.get_operations()) for g in graphs]
+    assert counts == [1, 2]

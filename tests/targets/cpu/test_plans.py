@@ -8,6 +8,7 @@ from support.symbolic import known_and_unknown, unknown
 
 import ovl_tf as ovl
 from ovl_tf.ir.faults import axis_description
+from ovl_tf.ir.nodes import Store
 
 
 def applied(operator, *arrays):
@@ -111,3 +112,15 @@ def test_explain_notes_checks_and_zeroing():
     gather = applied(programs.gather, floats(4, 3), integers(0, 4, 5))
     assert "tensor 'table' is checked at each access" in ovl.explain(gather)
     assert "`y` is zeroed first" in ovl.explain(applied(programs.partly_written, floats(9)))
+
+
+def test_a_scatter_of_whole_rows_adds_contiguous_vectors():
+    @ovl.operator
+    def by_segment(x, ids):
+        (i, j), y = ovl.position_in(x.shape), ovl.output([7, x.shape[1]], x.dtype)
+        ovl.scatter_add(y, (ids[i], j), x[i, j])
+        return y
+
+    plan = plans.cpu_plan(by_segment(floats(50, 64), integers(0, 7, 50)))
+    (store,) = (s for s in plans.statements([plan.kernel], Store) if s.accumulate)
+    assert plan.workers.lanes.stride(store.index[0]) == 1
