@@ -26,6 +26,12 @@ for operator, more in ((ovl.stdops.lstm, []), (ovl.stdops.lstm_grad, [c, c])):
         start = time.perf_counter()
         ovl.as_tensorflow(operator(concat, c, *more, forget_bias=bias + 0.5))
         print(time.perf_counter() - start)
+for size in range(200, 205):
+    x = tf.ones([size, size])
+    product = ovl.operator(name=f"dot{size}")(ovl.stdops.dot.function)
+    start = time.perf_counter()
+    ovl.as_tensorflow(product(x, x))
+    print(time.perf_counter() - start)
 print(len(started))
 """
 
@@ -44,10 +50,10 @@ def builds() -> None:
         print(f"  python -m ovl_tf build: {time.perf_counter() - start:.1f} s")
         for state in ("new", "cached"):
             *seconds, processes = map(float, python("-c", _FIRST_USE).split())
-            lstm, lstm_grad = statistics.median(seconds[:5]), statistics.median(seconds[5:])
+            lstm, lstm_grad, dot = (statistics.median(seconds[k : k + 5]) for k in (0, 5, 10))
             print(
                 f"  {state} operator: lstm {lstm:.3f} s, lstm_grad {lstm_grad:.3f} s, "
-                f"{processes:.0f} processes started"
+                f"dot {dot:.3f} s, {processes:.0f} processes started"
             )
 
 
